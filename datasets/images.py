@@ -1,0 +1,20 @@
+"""Your own images: class folders, or a table that gives each file's label."""
+
+_IMAGES = {
+    "image_size": 96,
+    "flips": "horizontal",
+    "jitter": 8,
+    "contrast": 0.2,
+    "label_smoothing": 0.1,
+}
+RECIPES = {
+    "default": _IMAGES,
+    "best": _IMAGES
+    | {
+        "model": "resnet18",
+        "pretrained": "imagenet",
+        "image_size": 160,
+        "optimizer": "adamw",
+        "epochs": 6,
+    },
+}

@@ -1,0 +1,70 @@
+"""PatchCamelyon: metastases in 96x96 patches of lymph nodes (Veeling et al., 2018)."""
+
+import re
+
+import pandas as pd
+
+from engine.config import Config
+from engine.data import files, labels, shards, sources, tables
+from engine.errors import UserError, some
+
+_PATCHES = {"image_size": 96, "resize": "none", "microns_per_pixel": 0.972, "labelled_centre": 32}
+_REFERENCE = _PATCHES | {
+    "model": "cnn7_bn",
+    "optimizer": "adam",
+    "learning_rate": 1e-3,
+    "schedule": "constant",
+    "batch_size": 32,
+    "epochs": 10,
+    "patience": 3,
+    "balanced_subset": 40_000,  # the training part of 50,000 per class
+}
+RECIPES = {
+    "default": _PATCHES | {"model": "jet_d4", "stain": 0.1},
+    "reference": _REFERENCE,
+    "reference_sgd": _REFERENCE | {"optimizer": "sgd", "momentum": 0.5, "patience": 5},
+    "reference_rmsprop": _REFERENCE | {"optimizer": "rmsprop"},
+    "reference_cnn7": _REFERENCE | {"model": "cnn7", "optimizer": "rmsprop", "patience": 0},
+}
+
+
+def find(config: Config) -> pd.DataFrame:
+    if not config.data:
+        try:
+            return sources.find_images(config.replace(data="tfds:patch_camelyon"))
+        except UserError as error:
+            raise UserError(
+                f"{error} Kaggle's histopathologic-cancer-detection works as it comes."
+            ) from None
+    if shards.is_source(config.data):
+        return sources.find_images(config)
+    listing = sources.listing(config)
+    index = sources.find_images(config, listing, label_table=r"(?<!_meta)(?<!_wsi)\.(csv|tsv)$")
+    for location in files.locations(files.named(listing, r"patch_id_wsi\.csv$"))[:1]:
+        index = _with_kaggle_slides(index, tables.read(location))
+    for location in files.locations(files.named(listing, r"_meta\.csv$")):
+        index = _with_official_slides(index, tables.read(location))
+    return index
+
+
+def _with_kaggle_slides(index: pd.DataFrame, table: tables.Table) -> pd.DataFrame:
+    """The table that circulates on Kaggle misses some patches. They stay without a group."""
+    ids, slides = (table.filled(name).tolist() for name in ("id", "wsi"))
+    positions = labels.match(ids, index["id"].tolist(), table.name)
+    if max(positions) < 0:
+        raise UserError(
+            f"No id in {table.name} matches a patch. Its ids look like {some(ids[:2])}."
+        )
+    by_position = pd.Series(dict(zip(positions, slides, strict=True)))
+    return index.assign(group=by_position.reindex(index.index, fill_value=""))
+
+
+def _with_official_slides(index: pd.DataFrame, table: tables.Table) -> pd.DataFrame:
+    name = re.escape(table.name.removesuffix("_meta.csv"))
+    rows = index["id"].str.fullmatch(rf"{name}_\d+")
+    slides = table.filled("wsi")
+    if rows.any():
+        if len(slides) != rows.sum():
+            raise UserError(f"{table.name} has {len(slides):,} rows for {rows.sum():,} images.")
+        index.loc[rows, "group"] = slides.to_numpy()
+    return index

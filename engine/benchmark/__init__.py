@@ -1,0 +1,1 @@
+"""Suites that time patchjet and its peers side by side."""

@@ -1,0 +1,46 @@
+"""What a contender is asked to do, and the few lines that every contender's program shares."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    task: str
+    manifest: str = ""  # CSV with path, label (0 or 1) and split
+    model: str = "cnn7_bn"
+    image_size: int = 96
+    channels: int = 3
+    batch_size: int = 32
+    epochs: int = 2
+    optimizer: str = "adam"
+    patience: int = 0
+    views: int = 1
+    augmentation: dict[str, Any] = field(default_factory=dict)  # ImageDataGenerator's arguments
+
+
+def serve(**tasks: Callable[[Job], Result]) -> None:
+    """Run the job given as the first argument, and write its result as the last line."""
+    job = Job(**json.loads(sys.argv[1]))
+    sys.stdout.write("\n" + json.dumps(tasks[job.task](job)) + "\n")
+
+
+def step_rate(run_steps: Callable[[int], object], batch_size: int) -> Result:
+    """Median images/s of five bursts. `run_steps(n)` returns once n steps have finished."""
+
+    def seconds(steps: int) -> float:
+        start = time.perf_counter()
+        run_steps(steps)
+        return time.perf_counter() - start
+
+    seconds(5)  # compiles
+    steps = max(3, round(5 / seconds(5)))  # about a second
+    burst = statistics.median(seconds(steps) for _ in range(5))
+    return {"images_per_second": steps * batch_size / burst}

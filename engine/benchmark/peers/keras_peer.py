@@ -1,0 +1,123 @@
+"""Keras on TensorFlow, written as notebooks write it: ImageDataGenerator and fit."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+from sklearn.metrics import roc_auc_score
+
+from engine.benchmark.job import Job, Result, serve, step_rate
+from engine.models import blueprints as plan
+
+keras = tf.keras
+
+
+def build(model: str, shape: tuple[int, ...], outputs: int = 1) -> Any:
+    layers = [keras.Input(shape)]
+    for layer in plan.BLUEPRINTS[model]:
+        match layer:
+            case plan.Conv(filters, size, stride, padding):
+                conv = keras.layers.Conv2D(
+                    filters, size, stride, padding.lower(), activation="relu"
+                )
+                layers.append(conv)
+            case plan.Dense(units, activation):
+                layers.append(keras.layers.Dense(units, activation))
+            case plan.Dropout(rate):
+                layers.append(keras.layers.Dropout(rate))
+            case plan.Pool():
+                layers.append(keras.layers.MaxPooling2D())
+            case plan.Norm():
+                layers.append(keras.layers.BatchNormalization())
+            case plan.Flatten():
+                layers.append(keras.layers.Flatten())
+    head = keras.layers.Dense(outputs, "sigmoid" if outputs == 1 else "softmax")
+    return keras.Sequential([*layers, head])
+
+
+def _compiled(job: Job) -> Any:
+    keras.utils.set_random_seed(0)
+    model = build(job.model, (job.image_size, job.image_size, job.channels))
+    model.compile(job.optimizer, "binary_crossentropy")
+    return model
+
+
+def _generator(job: Job, split: str) -> Any:
+    rows = pd.read_csv(job.manifest, dtype=str)
+    augmentation = job.augmentation if split == "train" else {}
+    images = keras.preprocessing.image.ImageDataGenerator(rescale=1 / 255, **augmentation)
+    return images.flow_from_dataframe(
+        rows[rows["split"] == split],
+        x_col="path",
+        y_col="label",
+        target_size=(job.image_size, job.image_size),
+        color_mode="rgb" if job.channels == 3 else "grayscale",
+        class_mode="binary",
+        batch_size=job.batch_size,
+        shuffle=split == "train",
+        validate_filenames=False,
+    )
+
+
+def step(job: Job) -> Result:
+    model = _compiled(job)
+    images = tf.random.uniform((job.batch_size, *model.input_shape[1:]))
+    labels = tf.round(tf.random.uniform((job.batch_size, 1)))
+    repeated = tf.data.Dataset.from_tensors((images, labels)).repeat()
+    return step_rate(lambda n: model.fit(repeated, steps_per_epoch=n, verbose=0), job.batch_size)
+
+
+def train(job: Job) -> Result:
+    model, training, validation = _compiled(job), _generator(job, "train"), _generator(job, "valid")
+    starts, ends = [], []
+    callbacks = [
+        keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda *_: starts.append(time.perf_counter()),
+            on_test_begin=lambda *_: ends.append(time.perf_counter()),
+        )
+    ]
+    if job.patience:
+        stopping = keras.callbacks.EarlyStopping(patience=job.patience, restore_best_weights=True)
+        callbacks.append(stopping)
+    model.fit(
+        training, validation_data=validation, epochs=job.epochs, callbacks=callbacks, verbose=0
+    )
+    return {
+        "images_per_second": training.samples / (ends[-1] - starts[-1]),
+        "epochs": len(starts),
+        "auc": roc_auc_score(validation.classes, model.predict(validation, verbose=0)),
+    }
+
+
+def load(job: Job) -> Result:
+    """The generator alone, on one core, over at most 20,000 images."""
+    start = time.perf_counter()
+    batches = _generator(job, "train")
+    listed = time.perf_counter()
+    images = sum(len(batches[i][0]) for i in range(min(len(batches), 20_000 // job.batch_size)))
+    per_image = (listed - start) / batches.samples + (time.perf_counter() - listed) / images
+    return {"images_per_second": 1 / per_image}
+
+
+def ablation(job: Job) -> Result:
+    """One model for each number of leading features dropped. The manifest is the table."""
+    rows = pd.read_csv(job.manifest)
+    training = (rows.pop("split") == "train").to_numpy()
+    labels = rows.pop("label").to_numpy()
+    features = rows.to_numpy(np.float32)
+    features = (features - features[training].mean(0)) / features[training].std(0)
+    accuracies = []
+    for dropped in range(features.shape[1]):
+        kept = features[:, dropped:]
+        model = build(job.model, kept.shape[1:], outputs=2)
+        model.compile(job.optimizer, "sparse_categorical_crossentropy")
+        model.fit(kept[training], labels[training], job.batch_size, job.epochs, verbose=0)
+        predicted = np.argmax(model(kept[~training]), axis=1)
+        accuracies.append(np.mean(predicted == labels[~training]))
+    return {"accuracy": float(np.mean(accuracies))}
+
+
+if __name__ == "__main__":
+    serve(step=step, train=train, load=load, ablation=ablation)

@@ -1,0 +1,86 @@
+"""The reference networks and ResNets as PyTorch modules."""
+
+import torch
+from torch import nn
+
+from engine.models import blueprints as plan
+
+
+def from_blueprint(model: str, channels: int, image_size: int) -> nn.Sequential:
+    network = nn.Sequential()
+    probe = torch.zeros(2, channels, image_size, image_size)
+    for layer in plan.BLUEPRINTS[model]:
+        width = probe.shape[1]
+        added: list[nn.Module]
+        match layer:
+            case plan.Conv(filters, size, stride, padding):
+                margin = size // 2 if padding == "SAME" else 0
+                added = [nn.Conv2d(width, filters, size, stride, margin), nn.ReLU(inplace=True)]
+            case plan.Dense(units, activation):
+                added = [
+                    nn.Linear(width, units),
+                    nn.ReLU() if activation == "relu" else nn.Sigmoid(),
+                ]
+            case plan.Dropout(rate):
+                added = [nn.Dropout(rate)]
+            case plan.Pool():
+                added = [nn.MaxPool2d(2)]
+            case plan.Norm(momentum, epsilon):
+                norm = nn.BatchNorm2d if probe.ndim == 4 else nn.BatchNorm1d
+                added = [norm(width, epsilon, 1 - momentum)]
+            case plan.Flatten():
+                added = [nn.Flatten()]
+        network.extend(added)
+        probe = nn.Sequential(*added).eval()(probe)
+    return network.append(nn.Linear(probe.shape[1], 1)).train()
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.outputs = 4 * width if bottleneck else width
+        shapes = (
+            [(inputs, width, 1, 1), (width, width, 3, stride), (width, self.outputs, 1, 1)]
+            if bottleneck
+            else [(inputs, width, 3, stride), (width, width, 3, 1)]
+        )
+        self.depth = len(shapes)
+        for i, (before, after, size, step) in enumerate(shapes, 1):
+            self.add_module(f"conv{i}", nn.Conv2d(before, after, size, step, size // 2, bias=False))
+            self.add_module(f"bn{i}", nn.BatchNorm2d(after))
+        self.downsample = nn.Sequential()
+        if stride != 1 or inputs != self.outputs:
+            self.downsample.append(nn.Conv2d(inputs, self.outputs, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(self.outputs))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x
+        for i in range(1, self.depth + 1):
+            y = getattr(self, f"bn{i}")(getattr(self, f"conv{i}")(y))
+            y = torch.relu_(y if i < self.depth else y + self.downsample(x))
+        return y
+
+
+class ResNet(nn.Module):
+    """ResNet-18 or ResNet-50, with timm's parameter names."""
+
+    def __init__(self, model: str, outputs: int) -> None:
+        super().__init__()
+        bottleneck = model == "resnet50"
+        self.conv1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False)
+        self.bn1 = nn.BatchNorm2d(64)
+        inputs = 64
+        for stage, depth in enumerate((3, 4, 6, 3) if bottleneck else (2, 2, 2, 2)):
+            blocks = nn.Sequential()
+            for i in range(depth):
+                block = _Block(inputs, 64 << stage, 2 if stage and not i else 1, bottleneck)
+                blocks.append(block)
+                inputs = block.outputs
+            self.add_module(f"layer{stage + 1}", blocks)
+        self.fc = nn.Linear(inputs, outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = nn.functional.max_pool2d(torch.relu_(self.bn1(self.conv1(x))), 3, 2, 1)
+        for stage in range(1, 5):
+            x = getattr(self, f"layer{stage}")(x)
+        return self.fc(x.mean((2, 3)))

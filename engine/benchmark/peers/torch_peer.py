@@ -1,0 +1,166 @@
+"""PyTorch as an expert would tune it.
+
+Channels-last, a fused optimizer and all data on the device; on a GPU also bf16, cuDNN's
+autotuner and torch.compile with CUDA graphs.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+
+from engine.benchmark.job import Job, Result, serve, step_rate
+from engine.benchmark.peers.torch_networks import ResNet, from_blueprint
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+
+class Trainer:
+    def __init__(self, job: Job, network: nn.Module, weight_decay: float = 0.0) -> None:
+        torch.backends.cudnn.benchmark = True
+        self.network = network.to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload,unused-ignore]
+        self.forward = torch.compile(network, mode="reduce-overhead") if ON_GPU else network
+        self.optimizer = (
+            torch.optim.SGD(network.parameters(), 0.01, fused=True)
+            if job.optimizer == "sgd"
+            else torch.optim.AdamW(network.parameters(), weight_decay=weight_decay, fused=True)
+        )
+
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+            logits = self.forward(images)
+        nn.functional.binary_cross_entropy_with_logits(logits[:, 0].float(), labels).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @torch.inference_mode()
+    def score(self, images: Tensor, prepare: Callable[[Tensor], Tensor], views: int) -> np.ndarray:
+        self.network.eval()
+        scores = []
+        for batch in images.split(1024 if ON_GPU else 64):
+            with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+                logits = [self.network(prepare(_view(batch, view))) for view in range(views)]
+            scores.append(torch.stack(logits).float().sigmoid().mean(0)[:, 0])
+        self.network.train()
+        return torch.cat(scores).cpu().numpy()
+
+
+def _wait() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def _read(job: Job, split: str) -> tuple[Tensor, Tensor]:
+    """uint8 [N, H, W, C] and float [N], on the device."""
+    rows = pd.read_csv(job.manifest)
+    rows = rows[rows["split"] == split]
+    size = (job.image_size, job.image_size)
+    mode = cv2.IMREAD_COLOR_RGB if job.channels == 3 else cv2.IMREAD_GRAYSCALE
+
+    def read(path: str) -> np.ndarray:
+        return cv2.resize(np.asarray(cv2.imread(path, mode)), size).reshape(*size, -1)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        images = np.stack(list(pool.map(read, rows["path"])))
+    labels = torch.tensor(rows["label"].to_numpy(np.float32))
+    return torch.from_numpy(images).to(DEVICE), labels.to(DEVICE)
+
+
+def _unit_range(images: Tensor) -> Tensor:
+    """uint8 [N, H, W, C] to channels-last float [N, C, H, W]."""
+    return images.contiguous().permute(0, 3, 1, 2) / 255
+
+
+def _view(images: Tensor, view: int) -> Tensor:
+    """One of the eight symmetries of [N, H, W, C], in patchjet's order."""
+    images = images.flip([axis for bit, axis in ((1, 2), (2, 1)) if view & bit])
+    return images.transpose(1, 2) if view & 4 else images
+
+
+def _network(job: Job) -> nn.Module:
+    torch.manual_seed(0)
+    if job.model.startswith("resnet"):
+        return ResNet(job.model, 1)
+    return from_blueprint(job.model, job.channels, job.image_size)
+
+
+def step(job: Job) -> Result:
+    trainer = Trainer(job, _network(job))
+    shape = (job.batch_size, job.image_size, job.image_size, job.channels)
+    images = _unit_range(torch.randint(256, shape, dtype=torch.uint8, device=DEVICE))
+    labels = torch.rand(job.batch_size, device=DEVICE).round()
+
+    def run(steps: int) -> None:
+        for _ in range(steps):
+            trainer.step(images, labels)
+        _wait()
+
+    return step_rate(run, job.batch_size)
+
+
+def _shuffled(count: int, batch_size: int) -> tuple[Tensor, ...]:
+    """Full batches only, wrapping round, since another shape would compile again."""
+    order = torch.randperm(count, device=DEVICE)
+    return torch.cat([order, order[: -count % batch_size]]).split(batch_size)
+
+
+def train(job: Job) -> Result:
+    trainer = Trainer(job, _network(job))
+    (images, labels), (held_out, truth) = _read(job, "train"), _read(job, "valid")
+    for _ in range(job.epochs):
+        start = time.perf_counter()
+        for rows in _shuffled(len(images), job.batch_size):
+            trainer.step(_unit_range(images[rows]), labels[rows])
+        _wait()
+        seconds = time.perf_counter() - start
+        scores = trainer.score(held_out, _unit_range, job.views)
+    return {"images_per_second": len(images) / seconds, "auc": roc_auc_score(truth.cpu(), scores)}
+
+
+def _augmented(images: Tensor) -> Tensor:
+    """A random symmetry, and a random gain and offset for each colour, per example."""
+    count = len(images)
+    for changed in (1, 2, 4):
+        chosen = torch.rand(count, 1, 1, 1, device=DEVICE) < 0.5
+        images = torch.where(chosen, _view(images, changed), images)
+    gain, offset = torch.rand(2, count, 1, 1, 3, device=DEVICE) * 2 - 1
+    return (images * (1 + 0.1 * gain) + 0.05 * 255 * offset).clamp(0, 255)
+
+
+def fine_tune(job: Job) -> Result:
+    """ImageNet weights, dihedral and colour augmentation, one-cycle AdamW."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    network = _network(job)
+    weights = load_file(hf_hub_download(f"timm/{job.model}.a1_in1k", "model.safetensors"))
+    network.load_state_dict(
+        weights | {f"fc.{k}": v for k, v in network.get_submodule("fc").state_dict().items()}
+    )
+    trainer = Trainer(job, network, weight_decay=0.01)
+    (images, labels), (held_out, truth) = _read(job, "train"), _read(job, "valid")
+    mean = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(1, 3, 1, 1)
+    deviation = torch.tensor([0.229, 0.224, 0.225], device=DEVICE).view(1, 3, 1, 1)
+
+    def prepare(batch: Tensor) -> Tensor:
+        return (_unit_range(batch) - mean) / deviation
+
+    steps = job.epochs * math.ceil(len(images) / job.batch_size)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 2e-3, steps, pct_start=0.2)
+    for _ in range(job.epochs):
+        for rows in _shuffled(len(images), job.batch_size):
+            trainer.step(prepare(_augmented(images[rows])), labels[rows])
+            schedule.step()
+    return {"auc": roc_auc_score(truth.cpu(), trainer.score(held_out, prepare, job.views))}
+
+
+if __name__ == "__main__":
+    serve(step=step, train=train, fine_tune=fine_tune)

@@ -1,0 +1,130 @@
+"""Features, a reduction and a classifier as one scikit-learn pipeline, fitted inside a fold."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import softmax
+from sklearn import (
+    decomposition,
+    ensemble,
+    feature_selection,
+    linear_model,
+    naive_bayes,
+    neighbors,
+    neural_network,
+    preprocessing,
+    svm,
+    tree,
+)
+from sklearn.compose import ColumnTransformer
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.kernel_approximation import Nystroem
+from sklearn.pipeline import make_pipeline
+
+from engine.classical.estimators import ClassLikeness, MixturePerClass
+
+_LEARNED = {"blue_shift": "divergence", "templates": "correlation"}
+_MOST_FOR_EXACT_KERNELS = 5000  # rows; beyond, their cost grows with the square
+
+
+class Choice(NamedTuple):
+    features: tuple[str, ...]
+    reduction: str
+    classifier: str
+    components: int
+
+
+def probabilities(
+    choice: Choice,
+    seed: int,
+    training: Mapping[str, np.ndarray],
+    labels: np.ndarray,
+    held_out: Mapping[str, np.ndarray],
+) -> np.ndarray:
+    """[held-out rows, classes]. The mappings hold [rows, features] by family."""
+    bounds = np.cumsum([0, *(training[name].shape[1] for name in choice.features)])
+    families = ColumnTransformer(
+        [
+            (
+                name,
+                ClassLikeness(_LEARNED[name]) if name in _LEARNED else "passthrough",
+                slice(start, stop),
+            )
+            for name, start, stop in zip(choice.features, bounds[:-1], bounds[1:], strict=True)
+        ]
+    )
+    rows, unseen = (
+        np.hstack([part[name] for name in choice.features]) for part in (training, held_out)
+    )
+    rows, unseen = families.fit_transform(rows, labels), families.transform(unseen)
+    components = min(choice.components, rows.shape[1], len(rows) - 1)
+    large = len(rows) > _MOST_FOR_EXACT_KERNELS
+    pipeline = make_pipeline(
+        *_reduction(choice.reduction, components, large, seed),
+        *_classifier(choice.classifier, len(rows), large, seed),
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the held-out score tells how it went
+        pipeline.fit(rows, labels)
+    if hasattr(pipeline, "predict_proba"):
+        return pipeline.predict_proba(unseen)
+    margins = pipeline.decision_function(unseen)  # an SVM ranks well, but is not calibrated
+    return softmax(np.stack([-margins, margins], 1) if margins.ndim == 1 else margins, axis=1)
+
+
+def _reduction(name: str, components: int, large: bool, seed: int) -> list[Any]:
+    scale = preprocessing.StandardScaler
+    pca = decomposition.PCA(components, random_state=seed)
+    match name:
+        case "pca":
+            return [scale(), pca]
+        case "kernel_pca" if large:
+            return [scale(), Nystroem(n_components=1000, random_state=seed), pca, scale()]
+        case "kernel_pca":
+            return [
+                scale(),
+                decomposition.KernelPCA(components, kernel="rbf", random_state=seed),
+                scale(),
+            ]
+        case "ica":
+            return [scale(), decomposition.FastICA(components, random_state=seed)]
+        case "nmf":
+            return [
+                preprocessing.MinMaxScaler(clip=True),
+                decomposition.NMF(components, random_state=seed),
+                scale(),
+            ]
+        case "fisher":
+            return [scale(), LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.2), scale()]
+        case "rfe":
+            ranker = linear_model.RidgeClassifier(alpha=10)
+            return [
+                scale(),
+                feature_selection.RFE(ranker, n_features_to_select=components, step=0.1),
+            ]
+    return [scale()]
+
+
+def _classifier(name: str, rows: int, large: bool, seed: int) -> list[Any]:
+    if name == "svm" and large:
+        return [
+            Nystroem(n_components=1000, random_state=seed),
+            linear_model.RidgeClassifier(alpha=0.1),
+        ]
+    return [
+        {
+            "gmm": MixturePerClass(random_state=seed),
+            "knn": neighbors.KNeighborsClassifier(min(9, rows)),
+            "naive_bayes": naive_bayes.GaussianNB(),
+            "cart": tree.DecisionTreeClassifier(min_samples_leaf=5, random_state=seed),
+            "boosting": ensemble.HistGradientBoostingClassifier(
+                min_samples_leaf=10, early_stopping=False, random_state=seed
+            ),
+            "svm": svm.SVC(C=3),
+            "logistic": linear_model.LogisticRegression(C=0.1, max_iter=500),
+            "mlp": neural_network.MLPClassifier((32,), alpha=0.1, random_state=seed),
+        }[name]
+    ]

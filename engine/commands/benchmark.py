@@ -1,0 +1,41 @@
+"""Time patchjet beside Keras and PyTorch, each in its own process.
+
+  patchjet benchmark [--suite=NAME] [--data=PCAM] --output=F.json
+
+It generates its own data unless --data is given. The accuracy suite needs real data.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+from engine.commands import flags
+from engine.commands.flags import Option
+
+SUITES = ("train", "networks", "predict", "commands", "scale", "accuracy", "gpu")
+OPTIONS = [
+    Option("suite", "train", "", SUITES),
+    Option("data", "", "PCam patches as loose files, in any layout that --config=pcam takes."),
+    Option("output", "benchmark.json", "The JSON file to write, after each row."),
+    Option("examples", 0, "How many images to use; 0 takes the suite's own number."),
+    Option("repeats", 3, "Alternating runs of each contender, of which the median is reported."),
+]
+SETTINGS = ["cache_dir"]
+
+
+def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+    output = flags.output_file(options.output, ".json")
+
+    from engine.benchmark import runner
+    from engine.commands.terminal import Terminal
+
+    with Terminal() as terminal:
+        rows = runner.run(
+            options.suite,
+            output,
+            options.data,
+            options.examples,
+            options.repeats,
+            settings.get("cache_dir", ""),
+            terminal,
+        )
+    print(runner.as_table(rows))

@@ -1,0 +1,24 @@
+"""Show the size of the cache, or clear it. Nothing in it is needed by a run folder.
+
+patchjet cache [--clear]
+"""
+
+import shutil
+from types import SimpleNamespace
+from typing import Any
+
+from engine import host
+from engine.commands.flags import Option
+
+OPTIONS = [Option("clear", False, "Delete it.")]
+SETTINGS = ["cache_dir"]
+
+
+def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+    for part in host.CACHE_PARTS:
+        folder = host.cache_root(settings.get("cache_dir", "")) / part
+        if folder.is_dir():
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            if options.clear:
+                shutil.rmtree(folder)
+            print(f"{size / 1e6:10,.1f} MB  {folder}" + "  deleted" * options.clear)

@@ -1,0 +1,32 @@
+"""Show why one image or slide got its class.
+
+patchjet explain --workdir=RUN --data=IMAGE --output=F.html
+"""
+
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from engine.commands import flags
+from engine.commands.flags import Option
+
+OPTIONS = [
+    flags.WORKDIR,
+    Option("data", None, "One image or slide."),
+    Option("output", "explain.html", "The page to write."),
+    Option("layer", "", "Show the feature maps of this convolution only."),
+    flags.MODEL_FILE,
+]
+SETTINGS = flags.MODEL_SETTINGS
+
+
+def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+    from engine.commands.terminal import Terminal, table
+    from engine.workflows.explain import explain
+    from engine.workflows.model import load
+
+    page = flags.output_file(options.output, ".html")
+    model = load(options.workdir, options.config, **settings)
+    with Terminal() as terminal:
+        print(table(explain(model, Path(options.data), page, options.layer, terminal)))
+        terminal.say(f"Open {page}.")

@@ -1,0 +1,99 @@
+"""Choosing the command, and turning errors into an exit status."""
+
+import errno
+import importlib
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from engine import host
+from engine.commands import flags
+from engine.errors import Interrupted, PatchjetError, UserError, suggestion
+
+# A command's module imports its work only when it runs, so that help and typos answer at once.
+COMMANDS = (
+    "train",
+    "evaluate",
+    "predict",
+    "inspect",
+    "explain",
+    "sweep",
+    "baseline",
+    "pack",
+    "benchmark",
+    "cache",
+)
+_QUIET_LIBRARIES = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "TF_ENABLE_ONEDNN_OPTS": "0",  # whose notice no log level hides
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "OPENCV_LOG_LEVEL": "SILENT",
+}
+
+
+def main() -> NoReturn:
+    for name, value in {**_QUIET_LIBRARIES, "OPENCV_IO_MAX_IMAGE_PIXELS": host.MAX_PIXELS}.items():
+        os.environ.setdefault(name, str(value))
+    logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)
+    status = run(sys.argv[1:])
+    jax = sys.modules.get("jax")
+    if status and jax and jax.distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)  # an orderly exit would wait for the processes that are waiting for us
+    sys.exit(status)
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        _dispatch(arguments)
+    except UserError as error:
+        return _fail(error, 2)
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.signal_number
+    except PatchjetError as error:
+        return _fail(error, 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", 130)
+    except BrokenPipeError:
+        return 141
+    except MemoryError:
+        return _fail("out of memory. Try --feed=stream, or a smaller --batch_size.", 1)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = (
+            "Make room and run the command again."
+            if full
+            else "Check the path and its permissions."
+        )
+        return _fail(
+            f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}", 1 if full else 2
+        )
+    return 0
+
+
+def _dispatch(arguments: list[str]) -> None:
+    named = bool(arguments) and not arguments[0].startswith("-")
+    name, rest = (arguments[0], arguments[1:]) if named else ("train", arguments)
+    if name not in COMMANDS:
+        raise UserError(f"there is no command {name}. {suggestion(name, COMMANDS)}")
+    command = importlib.import_module(f"engine.commands.{name}")
+    if not arguments or {"-h", "--help", "--helpfull"} & set(rest):
+        print(("" if named else _overview()) + flags.describe(name, command))
+    else:
+        command.run(*flags.parse(rest, command.OPTIONS, command.SETTINGS))
+
+
+def _overview() -> str:
+    modules = {name: importlib.import_module(f"engine.commands.{name}") for name in COMMANDS}
+    lines = [
+        f"  {name:<10} {str(module.__doc__).splitlines()[0]}" for name, module in modules.items()
+    ]
+    return "Commands (each has its own --help; train is the default):\n" + "\n".join(lines) + "\n\n"
+
+
+def _fail(message: object, status: int) -> int:
+    print(f"Error: {message}", file=sys.stderr)
+    return status

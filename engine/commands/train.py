@@ -1,0 +1,58 @@
+"""Train a model, or resume its run.
+
+  patchjet --config=pcam --data=PATH --workdir=RUN
+
+The recipe that --config names gives every default. The run's config.json records them.
+"""
+
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from engine.commands import flags
+
+OPTIONS = [flags.CONFIG]
+SETTINGS = flags.EVERY_SETTING
+
+
+def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+    from engine.commands.terminal import Terminal, printable
+    from engine.workflows import recipes
+
+    default_folder = Path("runs", Path(options.config.replace(":", "_")).stem)
+    config = recipes.configure(options.config, **{"workdir": default_folder} | settings)
+
+    from engine.training import cluster
+    from engine.workflows.train import train
+
+    with Terminal() as terminal:
+        finished = train(config, terminal)
+    if cluster.is_leader():
+        print(printable(_summary(finished.metrics)))
+        program = "python launch.py" if sys.argv[0].endswith("launch.py") else "patchjet"
+        restore = shlex.join(
+            [f"--workdir={finished.path}", *[f"--config={config.config}"] * finished.own_model]
+        )
+        if config.report:
+            terminal.say(f"Open {finished.path / 'report.html'}.")
+        terminal.say(f"Next: {program} evaluate {restore}")
+        terminal.say(f"      {program} predict {restore} --data=PATH --output=predictions.csv")
+
+
+def _summary(metrics: dict[str, Any]) -> str:
+    positive = metrics["positive_class"]
+    lines = [
+        f"Validation: {metrics['examples']:,} examples, {metrics['split_method']}. Epoch {metrics['epoch']}, "
+        + (f"positive class {positive}." if positive else "means over classes.")
+    ]
+    for name in ("auc", "accuracy", "sensitivity", "specificity"):
+        if interval := metrics["intervals"][name]:
+            lines.append(
+                f"  {name:<12}{metrics[name]:.4f}  (95%: {interval[0]:.4f} to {interval[1]:.4f})"
+            )
+    lines.append(f"  {'majority':<12}{metrics['majority_accuracy']:.4f}")
+    if metrics["skipped"]:
+        lines.append(f"{metrics['skipped']:,} files were left out; see skipped.csv.")
+    return "\n".join(lines)

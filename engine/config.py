@@ -1,0 +1,154 @@
+"""Every setting of a run. The flags, their help and their checks all come from this one class."""
+
+import dataclasses
+import math
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import UserError, suggestion
+
+DATA, LABELS, SPLITS, PIXELS = "Data", "Label tables", "Splits", "Pixels and tiles"
+MODEL, TRAINING, AUGMENTATION, SCORING = "Model", "Training", "Augmentation", "Scoring"
+MACHINE = "Machine and output"  # the one topic whose settings may change when a run resumes
+
+
+def _setting(default: Any, topic: str, text: str, *choices: Any, most: float = math.inf) -> Any:
+    metadata = {"topic": topic, "help": text, "choices": choices, "most": most}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Config:
+    config: str = _setting("images", DATA, "NAME, NAME:RECIPE or a Python file.")
+    data: str = _setting("", DATA, "A folder, zip, label table, HDF5 file, shards or tfds:NAME.")
+    workdir: str = _setting("", DATA, "The run folder. The same command resumes it.")
+    download: bool = _setting(False, DATA, "Fetch a TFDS data set that is not prepared yet.")
+    positive_class: str = _setting("", DATA, "The disease. Read from the class names if empty.")
+    balanced_subset: int = _setting(0, DATA, "Train on equal classes, of at most this many each.")
+    drop_features: int = _setting(0, DATA, "Ignore this many of a table's leading features.")
+
+    id_column: str = _setting("", LABELS, "The column that names each file or row.")
+    label_column: str = _setting("", LABELS, "The column of classes.")
+    group_column: str = _setting("", LABELS, "The column of patients or slides.")
+    split_column: str = _setting("", LABELS, "The column that says train, valid or test.")
+
+    valid_fraction: float = _setting(0.2, SPLITS, "Held out, if the data has none.", most=0.9)
+    test_fraction: float = _setting(0.0, SPLITS, "Kept for a test, if the data has none.", most=0.9)
+    folds: int = _setting(0, SPLITS, "Cross-validate with this many folds.")
+    fold: int = _setting(0, SPLITS, "The fold that is held out, from 0.")
+    split_seed: int = _setting(0, SPLITS, "Seeds the splits.", most=2**31 - 1)
+
+    image_size: int = _setting(96, PIXELS, "Side of an image or tile in pixels.", most=4096)
+    channels: int = _setting(3, PIXELS, "Grey or colour.", 1, 3)
+    resize: str = _setting("area", PIXELS, "How other sizes are fitted.", "area", "nearest", "none")
+    bit_depth: int = _setting(0, PIXELS, "Bits used in 16-bit files; 0 finds them.", most=16)
+    tiles: bool = _setting(False, PIXELS, "Cut each image's tissue into tiles.")
+    microns_per_pixel: float = _setting(0.0, PIXELS, "The model's resolution; 0 reads natively.")
+    image_microns_per_pixel: float = _setting(0.0, PIXELS, "Resolution of files that state none.")
+    labelled_centre: int = _setting(0, PIXELS, "Side of the square that a label describes.")
+    normalise_stain: bool = _setting(False, PIXELS, "Match colours to the training data's.")
+
+    model: str = _setting("jet", MODEL, "jet, jet_d4, resnet18, resnet50, mlp, cnn7_bn and others.")
+    width: int = _setting(0, MODEL, "Channels in jet's first stage; 0 suits the data.", most=1024)
+    stages: int = _setting(4, MODEL, "Stages of a ResNet or jet that are kept.", 1, 2, 3, 4)
+    crop: int = _setting(0, MODEL, "The network sees only this central square.")
+    pretrained: str = _setting("", MODEL, "Start from imagenet, a safetensors file or a run.")
+    freeze: int = _setting(0, MODEL, "Leading stages left as they are; the stem is the first.")
+
+    epochs: int = _setting(0, TRAINING, "Passes over the data; 0 suits the data.")
+    batch_size: int = _setting(0, TRAINING, "Over all devices; 0 suits the data.")
+    optimizer: str = _setting("muon", TRAINING, "", "sgd", "adam", "adamw", "rmsprop", "muon")
+    learning_rate: float = _setting(0.0, TRAINING, "The peak rate; 0 suits the optimizer.")
+    schedule: str = _setting("linear", TRAINING, "", "constant", "linear", "cosine", "step")
+    momentum: float = _setting(0.9, TRAINING, "Of SGD and Muon.", most=0.999)
+    weight_decay: float = _setting(0.01, TRAINING, "Of kernels, under AdamW and Muon.")
+    l2: float = _setting(0.0, TRAINING, "Penalty on the kernels of hidden dense layers.")
+    label_smoothing: float = _setting(0.0, TRAINING, "Share spread over all classes.", most=0.9)
+    balance_classes: bool = _setting(False, TRAINING, "Weigh every class equally in the loss.")
+    miss_cost: float = _setting(1.0, TRAINING, "Weight of the positive class in the loss.")
+    patience: int = _setting(0, TRAINING, "Stop after this many epochs without gain; 0 never.")
+    seed: int = _setting(0, TRAINING, "Seeds weights, order and augmentation.", most=2**31 - 1)
+
+    augment: bool = _setting(True, AUGMENTATION, "False turns all of the below off.")
+    flips: str = _setting("none", AUGMENTATION, "", "none", "horizontal", "both", "dihedral")
+    jitter: int = _setting(0, AUGMENTATION, "Largest shift by whole pixels, which is cheap.")
+    rotation: float = _setting(0.0, AUGMENTATION, "Largest angle in degrees.", most=180)
+    shift: float = _setting(0.0, AUGMENTATION, "Largest shift, as a share of the side.", most=1)
+    shear: float = _setting(0.0, AUGMENTATION, "Largest shear in degrees.", most=80)
+    zoom: float = _setting(0.0, AUGMENTATION, "Largest change of scale per axis.", most=0.9)
+    stain: float = _setting(0.0, AUGMENTATION, "Jitter of haematoxylin and eosin.", most=1)
+    contrast: float = _setting(0.0, AUGMENTATION, "Jitter of contrast and brightness.", most=1)
+
+    views: int = _setting(1, SCORING, "Flips and turns averaged in a prediction.", 1, 2, 4, 8)
+    target_recall: float = _setting(0.0, SCORING, "Pick the threshold for this recall.", most=1)
+    verdict: str = _setting("max", SCORING, "How tiles give an image's score.", "max", "mean")
+
+    feed: str = _setting("auto", MACHINE, "Where examples wait.", "auto", "resident", "stream")
+    cache_dir: str = _setting("", MACHINE, "Keeps decoded pixels; ~/.cache/patchjet if empty.")
+    precision: str = _setting("auto", MACHINE, "bfloat16 on a GPU.", "auto", "float32", "bfloat16")
+    checkpoint_seconds: float = _setting(60.0, MACHINE, "Time between checkpoints in an epoch.")
+    report: bool = _setting(True, MACHINE, "Write report.html and TensorBoard events.")
+    profile: bool = _setting(False, MACHINE, "Record a profiler trace of a few steps.")
+    coordinator: str = _setting("", MACHINE, "HOST:PORT of process 0, outside Slurm and Open MPI.")
+    num_processes: int = _setting(0, MACHINE, "Processes in the job, with --coordinator.")
+    process_id: int = _setting(0, MACHINE, "This process's number, from 0.")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for name, setting in SETTINGS.items():
+            object.__setattr__(self, name, _checked(setting, getattr(self, name)))
+        for wrong, message in (
+            (self.folds == 1, "--folds must be 2 or more."),
+            (self.fold >= max(self.folds, 1), "--fold must be less than --folds."),
+            (self.valid_fraction == 0, "--valid_fraction must be above 0."),
+            (self.valid_fraction + self.test_fraction >= 1, "The splits leave no training data."),
+            (self.image_size < 8, "--image_size must be 8 or more."),
+            (self.crop > self.image_size, "--crop must not exceed --image_size."),
+            (self.freeze and not self.pretrained, "--freeze needs --pretrained."),
+            (self.miss_cost == 0, "--miss_cost must be above 0."),
+            (
+                self.channels == 1 and (self.stain or self.normalise_stain),
+                "Stains need colour. With --channels=1, set --stain=0 and --normalise_stain=false.",
+            ),
+            (
+                self.coordinator and self.process_id >= self.num_processes,
+                "--coordinator needs --num_processes, and a --process_id below it.",
+            ),
+        ):
+            if wrong:
+                raise UserError(message)
+
+    def replace(self, **changes: Any) -> "Config":
+        for name in changes.keys() - SETTINGS.keys():
+            raise UserError(f"There is no setting {name}. {suggestion(name, list(SETTINGS))}")
+        return dataclasses.replace(self, **changes)
+
+    def only(self, *topics_or_names: str) -> "Config":
+        """These settings, with defaults for the rest: a key for what depends on them alone."""
+        return Config(**{name: getattr(self, name) for name in names_in(*topics_or_names)})
+
+
+SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
+
+
+def names_in(*topics_or_names: str) -> list[str]:
+    wanted = set(topics_or_names)
+    return [name for name, s in SETTINGS.items() if wanted & {name, s.metadata["topic"]}]
+
+
+def _checked(setting: dataclasses.Field, value: Any) -> Any:
+    kind, choices, most = type(setting.default), *map(setting.metadata.get, ("choices", "most"))
+    accepted = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real, bool: bool}
+    if not isinstance(value, accepted[kind]):
+        raise UserError(f"--{setting.name} must be of type {kind.__name__}, not {value!r}.")
+    value = kind(value)
+    if choices and value not in choices:
+        advice = suggestion(str(value), [str(choice) for choice in choices])
+        raise UserError(f"--{setting.name} cannot be {value}. {advice}")
+    if kind in (int, float) and not (math.isfinite(value) and 0 <= value <= most):
+        allowed = "0 or more" if most == math.inf else f"between 0 and {most}"
+        raise UserError(f"--{setting.name} must be {allowed}, not {value}.")
+    return value

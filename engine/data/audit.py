@@ -1,0 +1,49 @@
+"""What is wrong with a data set, the gravest first."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+_IMBALANCE = 4  # the largest class over the smallest
+
+
+class Finding(NamedTuple):
+    headline: str
+    advice: str
+    rows: pd.DataFrame = pd.DataFrame()
+
+
+def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
+    """`index` has each example's digest and final split."""
+    if len(skipped):
+        advice = "Training leaves them out, and stops if they are more than both 1% and ten."
+        yield Finding(f"{len(skipped):,} files are missing or unreadable.", advice, skipped)
+    copies = index[index["digest"].duplicated(keep=False)].sort_values("digest", kind="stable")
+    copies = copies.assign(copy_of=copies.groupby("digest")["id"].transform("first"))
+    shown = ["id", "label", "split", "copy_of"]
+    if len(clashes := _varying(copies, "digest", "label")):
+        yield Finding(
+            f"{len(clashes):,} examples have a copy under another label.",
+            "One of each set of labels is wrong.",
+            clashes[shown],
+        )
+    flatters = "The data's own splits are kept, so this flatters held-out scores."
+    if len(leaks := _varying(copies, "digest", "split")):
+        yield Finding(
+            f"{len(leaks):,} examples have a copy in another split.", flatters, leaks[shown]
+        )
+    if len(shared := _varying(index[index["group"] != ""], "group", "split")):
+        rows = shared.groupby(["group", "split"]).size().unstack(fill_value=0).reset_index()
+        yield Finding(f"{len(rows):,} groups are in more than one split.", flatters, rows)
+    if len(repeats := copies[copies["id"] != copies["copy_of"]]):
+        advice = "The splits that patchjet makes keep copies together."
+        yield Finding(f"{len(repeats):,} examples repeat another.", advice, repeats[shown])
+    counts = index["label"].value_counts()
+    if len(counts) > 1 and counts.iloc[0] > _IMBALANCE * counts.iloc[-1]:
+        headline = f"{counts.index[0]} has {counts.iloc[0]:,} examples, and {counts.index[-1]} only {counts.iloc[-1]:,}."
+        yield Finding(headline, "Judge by AUC and sensitivity, and consider --balance_classes.")
+
+
+def _varying(rows: pd.DataFrame, within: str, column: str) -> pd.DataFrame:
+    return rows[rows.groupby(within)[column].transform("nunique") > 1]

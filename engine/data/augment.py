@@ -1,0 +1,93 @@
+"""Augmentation on the device. Each example has its own key, so devices do not change the draw."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from engine.config import Config
+
+# Optical density in RGB of haematoxylin, eosin and what remains (Ruifrok and Johnston, 2001).
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], np.float32)
+_FLIPS = {"none": 0, "horizontal": 1, "both": 2, "dihedral": 3}
+
+
+def augment(config: Config, keys: Array, images: Array) -> Array:
+    """uint8 [N, H, W, C] to pixels from 0 to 255, cut to `config.crop` if that is set."""
+    if not config.augment or images.ndim != 4:
+        return images
+    return jax.vmap(functools.partial(_augment_one, config))(keys, images)
+
+
+def _augment_one(config: Config, key: Array, image: Array) -> Array:
+    draws = jax.random.uniform(key, (20,), minval=-1)
+    geometry, offset, flips, stain, tone = jnp.split(draws, [6, 8, 11, 17])
+    if config.rotation or config.shift or config.shear or config.zoom:
+        side = len(image)
+        limits = [config.rotation, config.shear, *[config.shift * side] * 2, *[config.zoom] * 2]
+        rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * np.float32(limits)
+        image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
+    image = _window(image, config.crop or len(image), config.jitter, offset)
+    moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))
+    for move, draw in zip(moves[: _FLIPS[config.flips]], flips, strict=False):
+        image = jnp.where(draw > 0, move(image), image)
+    image = image.astype(jnp.float32)
+    if config.stain:
+        image = restain(image, 1 + config.stain * stain[:3], 0.25 * config.stain * stain[3:])
+    if config.contrast:
+        gain, brightness = 1 + config.contrast * tone[0], 64 * config.contrast * tone[1]
+        image = (image - 128) * gain + 128 + brightness
+    return jnp.clip(image, 0, 255)
+
+
+def warp(
+    image: Array,
+    rotation: Array,
+    shear: Array,
+    shift: tuple[Array, Array],
+    zoom: tuple[Array, Array],
+) -> Array:
+    """Keras's affine transform of [H, W, C]: degrees, pixels as (x, y), bilinear, edges repeated."""
+    height, width, channels = image.shape
+    rotation, shear = jnp.deg2rad(rotation), jnp.deg2rad(shear)
+    x = (jnp.arange(width) - (width - 1) / 2)[None, :] * zoom[0]
+    y = (jnp.arange(height) - (height - 1) / 2)[:, None] * zoom[1]
+    x, y = x - jnp.sin(shear) * y + shift[0], jnp.cos(shear) * y + shift[1]
+    cos, sin = jnp.cos(rotation), jnp.sin(rotation)
+    x, y = cos * x - sin * y + (width - 1) / 2, sin * x + cos * y + (height - 1) / 2
+    x, y = jnp.clip(x, 0, width - 1), jnp.clip(y, 0, height - 1)
+    left, top = jnp.minimum(jnp.floor(x), width - 2), jnp.minimum(jnp.floor(y), height - 2)
+    corner = top.astype(int) * width + left.astype(int)
+    pixels = image.reshape(-1, channels).astype(jnp.float32)
+    a, b, c, d = (
+        pixels.at[corner + step].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        for step in (0, 1, width, width + 1)
+    )
+    across, down = (x - left)[..., None], (y - top)[..., None]
+    return (a + (b - a) * across) * (1 - down) + (c + (d - c) * across) * down
+
+
+def _window(image: Array, side: int, jitter: int, offset: Array) -> Array:
+    """The central square, moved by up to `jitter` pixels. Beyond the edge it is mirrored."""
+    margin = (len(image) - side) // 2
+    if not jitter:
+        return image[margin : margin + side, margin : margin + side]
+    missing = max(0, jitter - margin)
+    image = jnp.pad(image, ((missing, missing), (missing, missing), (0, 0)), "reflect")
+    top, left = margin + missing + jnp.rint(offset * (jitter + 0.49)).astype(int)
+    rows, channels = image.reshape(len(image), -1), image.shape[2]  # longer runs copy faster
+    window = lax.dynamic_slice(rows, (top, left * channels), (side, side * channels))
+    return window.reshape(side, side, channels)
+
+
+def restain(image: Array, gains: Array, offsets: Array) -> Array:
+    """Scales and shifts the amount of each stain in float [H, W, 3] (Tellez et al., 2018)."""
+    mixing = jnp.matmul(np.linalg.inv(_STAINS) * gains[None], _STAINS, precision="highest")
+    together = math.gcd(image.size // 3, 16)  # rows of only three values would not vectorise
+    rows = lax.optimization_barrier(image.reshape(-1, 3 * together))
+    density = -jnp.log((rows + 1) / 256) @ jnp.kron(np.eye(together, dtype=np.float32), mixing)
+    density += jnp.tile(offsets @ _STAINS, together)[None]
+    return lax.optimization_barrier(256 * jnp.exp(-density) - 1).reshape(image.shape)

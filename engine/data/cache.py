@@ -1,0 +1,156 @@
+"""Decoding a data set once, in parallel, into a cache that notices changed files."""
+
+import contextlib
+import functools
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import filelock
+import numpy as np
+import pandas as pd
+import xxhash
+
+from engine import host
+from engine.config import Config
+from engine.data import decode, files, inputs, parallel, slides
+from engine.data.files import Location
+from engine.errors import PatchjetError
+from engine.progress import Advance, Progress
+
+_PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
+
+
+class Survey(NamedTuple):
+    """What decoding found out about each file."""
+
+    digests: np.ndarray  # uint64 [N]
+    sizes: np.ndarray  # int32 [N, 2]
+    counts: np.ndarray  # int32 [N], the inputs that a file gave: one, or its tiles
+    problems: np.ndarray  # str [P]
+    problem_rows: np.ndarray  # int [P]
+
+
+def decoded(
+    index: pd.DataFrame, config: Config, keep_pixels: bool, progress: Progress
+) -> tuple[Survey, inputs.Inputs]:
+    form = decode.PixelFormat.of(config)
+    tiling = config.tiles and (config.microns_per_pixel, config.image_microns_per_pixel)
+    keep_pixels |= config.tiles
+    folder = host.cache_folder(config.cache_dir, "pixels")
+    slot = _hash((os.path.abspath(config.data), form, tiling))
+    version = _hash((cv2.__version__, *(index[field].tolist() for field in Location._fields[2:])))
+    entry = folder / f"{slot}-{version}"
+    with filelock.FileLock(folder / f"{slot}.lock"):
+        survey = _load(entry, math.prod(form.shape) if keep_pixels else 0)
+        if survey is None:
+            for stale in folder.glob(f"{slot}-*"):
+                shutil.rmtree(stale, ignore_errors=True)
+            with _building(entry) as partial:
+                pixels = partial / "pixels" if keep_pixels else None
+                survey = _decode_all(files.locations(index), config, pixels, progress)
+                np.savez(partial / "survey.npz", **survey._asdict())
+        if keep_pixels:
+            return survey, inputs.Cached(entry / "pixels", form.shape)
+    return survey, inputs.Encoded(index, form)
+
+
+def _hash(content: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(content).encode())
+
+
+def _load(entry: Path, input_bytes: int) -> Survey | None:
+    """The entry's survey if it is whole and, unless `input_bytes` is 0, has its pixels."""
+    try:
+        with np.load(entry / "survey.npz") as stored:
+            survey = Survey(**stored)
+        expected = input_bytes * int(survey.counts.sum())
+        return None if expected and (entry / "pixels").stat().st_size != expected else survey
+    except (ValueError, *files.READ_ERRORS):
+        return None
+
+
+@contextlib.contextmanager
+def _building(entry: Path) -> Iterator[Path]:
+    # A name of its own, since the workers of a killed job may write for a moment longer.
+    partial = entry.with_name(f"{entry.name}.{uuid.uuid4().hex}")
+    partial.mkdir()
+    try:
+        yield partial
+        for path in partial.iterdir():
+            with path.open("rb") as written:
+                os.fsync(written.fileno())
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _decode_all(
+    found: list[Location], config: Config, pixels: Path | None, progress: Progress
+) -> Survey:
+    form = decode.PixelFormat.of(config)
+    if pixels:
+        pixels.touch()
+        needed, free = len(found) * math.prod(form.shape), shutil.disk_usage(pixels).free
+        if needed > free:
+            raise PatchjetError(
+                f"The decoded images need {needed / 1e9:.1f} GB, but the cache's disk has "
+                f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
+            )
+    if config.tiles and pixels:
+        surveys = _cut_tiles(found, config, pixels)
+    else:
+        jobs = list(
+            zip(range(0, len(found), form.chunk), parallel.chunks(found, form.chunk), strict=True)
+        )
+        spread = parallel.in_processes if len(found) >= _PROCESSES_FROM else parallel.in_threads
+        surveys = spread(functools.partial(_decode_chunk, form, pixels), jobs)
+    parts, done = [], 0
+    for part in surveys:
+        parts.append(part._replace(problem_rows=part.problem_rows + done))
+        done += len(part.digests)
+        progress(Advance("decoding", done, len(found)))
+    return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _decode_chunk(
+    form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Sequence[Location]]
+) -> Survey:
+    start, found = job
+    batch = decode.decode(found, form)
+    if pixels:
+        with pixels.open("r+b") as cached:
+            cached.seek(start * math.prod(form.shape))
+            cached.write(batch.pixels.data)
+    problems = np.array([str(problem) for problem in batch.problems.values()], str)
+    rows = np.array(list(batch.problems), int)
+    return Survey(batch.digests, batch.sizes, np.ones(len(found), np.int32), problems, rows)
+
+
+def _cut_tiles(found: list[Location], config: Config, pixels: Path) -> Iterator[Survey]:
+    with pixels.open("wb") as cached:
+        for location in found:
+            digest, count, size, problems = xxhash.xxh3_64(), 0, (0, 0), []
+            start = cached.tell()
+            try:
+                slide = slides.Slide(location, config)
+                size = (slide.height, slide.width)
+                for tiles in slide.tiles():
+                    cached.write(tiles.data)
+                    digest.update(tiles)
+                    count += len(tiles)
+            except decode.Unreadable as problem:
+                cached.truncate(cached.seek(start))
+                count, problems = 0, [str(problem)]
+            yield Survey(
+                np.array([digest.intdigest()], np.uint64),
+                np.array([size], np.int32),
+                np.array([count], np.int32),
+                np.array(problems, str),
+                np.zeros(len(problems), int),
+            )

@@ -1,0 +1,179 @@
+"""Listing and reading the files of a folder or a zip, which look alike to the rest of the engine."""
+
+import functools
+import gzip
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import filelock
+import pandas as pd
+import xxhash
+
+from engine import host, storage
+from engine.errors import UserError
+
+MAX_UNPACKED_BYTES = 2 * 10**12
+MAX_EXPANSION = 200  # of an archive past 1 GB; photographs and tissue stay below 10
+READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
+
+_CLUTTER = re.compile(r"\.|(__MACOSX|Thumbs\.db|desktop\.ini)$", re.IGNORECASE)
+# Anything else counts as an image, so that an odd extension is decoded or reported.
+_NOT_IMAGES = (
+    r"(?i)(\.(csv|tsv|txt|md|json|geojson|xml|ya?ml|html?|pdf|rtf|docx?|xlsx?|py|ipynb|sh|log|"
+    r"zip|gz|tar|h5|hdf5|npy|npz|ini|dat)|(^|/)(readme|licen[cs]e))$"
+)
+
+
+class Location(NamedTuple):
+    """Where an example's bytes are. An index has a column for each field."""
+
+    id: str
+    kind: str  # file, zip, shard, hdf5 or missing
+    file: str
+    offset: int  # member of a zip, byte of a shard, or row of an HDF5 array
+    size: int
+    stamp: int  # changes when the bytes do
+
+
+def locations(index: pd.DataFrame) -> list[Location]:
+    return list(map(Location, *(index[field].tolist() for field in Location._fields)))
+
+
+def as_index(found: list[Location]) -> pd.DataFrame:
+    try:
+        "".join(location.id for location in found).encode()
+    except UnicodeEncodeError as error:
+        name = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"The file name near {name!a} is not UTF-8. Rename it.") from None
+    return pd.DataFrame(found, columns=list(Location._fields)).astype({"id": str})
+
+
+def of_file(path: str | Path, name: str) -> Location:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return Location(name, "missing", str(path), 0, 0, 0)
+    stamp = status.st_mtime_ns ^ (status.st_ctime_ns << 1)
+    return Location(name, "file", str(path), 0, status.st_size, stamp)
+
+
+def list_files(path: Path, cache_dir: str = "") -> pd.DataFrame:
+    """Every file below `path`, sorted by id, which is its path from there."""
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Check --data.")
+    path = path.absolute()
+    if path.is_dir():
+        found = list(_walk(str(path), "", ()))
+    elif path.suffix.lower() == ".zip":
+        found = list(_members(path, ""))
+    else:
+        found = [of_file(path, path.name)]
+    listing = as_index(sorted(found))
+    if images_in(listing).empty:  # Kaggle wraps zips in a zip
+        for inner in locations(named(listing, r"\.zip$")):
+            found += _members(local_path(inner, cache_dir), inner.id[:-4] + "/")
+        listing = as_index(sorted(found))
+    return listing
+
+
+def named(listing: pd.DataFrame, pattern: str) -> pd.DataFrame:
+    return listing[listing["id"].str.count(f"(?i){pattern}") > 0]
+
+
+def images_in(listing: pd.DataFrame) -> pd.DataFrame:
+    return listing[listing["id"].str.count(_NOT_IMAGES) == 0].reset_index(drop=True)
+
+
+def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[Location]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link back up the tree
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _CLUTTER.match(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
+            else:
+                yield of_file(entry.path, prefix + entry.name)
+
+
+def _members(path: Path, prefix: str) -> Iterator[Location]:
+    try:
+        members = _archive(str(path)).infolist()
+    except zipfile.BadZipFile:
+        raise UserError(f"{path} is not a whole zip file. Download it again.") from None
+    _check_expansion(path.name, path.stat().st_size, sum(member.file_size for member in members))
+    for position, member in enumerate(members):
+        parts = [part for part in re.split(r"[/\\]", member.filename) if part != "."]
+        if parts[-1] and not any(part != ".." and _CLUTTER.match(part) for part in parts):
+            name = prefix + "/".join(parts)
+            yield Location(name, "zip", str(path), position, member.file_size, member.CRC)
+
+
+def _check_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > min(MAX_UNPACKED_BYTES, max(10**9, MAX_EXPANSION * packed)):
+        raise UserError(
+            f"{name} unpacks to {unpacked / 1e9:,.1f} GB or more. The limit is {MAX_EXPANSION} "
+            "times an archive's size, and 2 TB. If you trust it, unpack it yourself."
+        )
+
+
+def _archive(path: str) -> zipfile.ZipFile:
+    return _open_archive(of_file(path, ""))
+
+
+@functools.lru_cache(maxsize=4)
+def _open_archive(version: Location) -> zipfile.ZipFile:
+    return zipfile.ZipFile(version.file)
+
+
+def open_file(location: Location) -> IO[bytes]:
+    if location.kind == "zip":
+        archive = _archive(location.file)
+        return archive.open(archive.filelist[location.offset])
+    return open(location.file, "rb")
+
+
+def read_bytes(location: Location) -> bytes:
+    if location.kind == "zip":
+        with open_file(location) as member:
+            return member.read(location.size)
+    descriptor = os.open(location.file, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.pread(descriptor, location.size, location.offset)
+    finally:
+        os.close(descriptor)
+
+
+def local_path(location: Location, cache_dir: str) -> Path:
+    """A real, uncompressed file for libraries that seek; unpacked into the cache if need be."""
+    gzipped = location.id.lower().endswith(".gz")
+    if location.kind != "zip" and not gzipped:
+        return Path(location.file)
+    # The name is a hash, so no path inside an archive decides where anything is written.
+    path = host.cache_folder(cache_dir, "unpacked") / xxhash.xxh3_64_hexdigest(
+        ascii(location).encode()
+    )
+    with filelock.FileLock(f"{path}.lock"):
+        if not path.exists():
+            with storage.replacing(path) as partial, partial.open("wb") as copy:
+                for block in _blocks(location, gzipped):
+                    copy.write(block)
+                    _check_expansion(location.id, location.size, copy.tell())
+    return path
+
+
+def _blocks(location: Location, gzipped: bool) -> Iterator[bytes]:
+    try:
+        with open_file(location) as packed:
+            source = gzip.GzipFile(fileobj=packed) if gzipped else packed
+            while block := source.read(1 << 24):
+                yield block
+    except READ_ERRORS as error:
+        raise UserError(f"{location.id} is damaged ({error}). Download it again.") from None

@@ -1,0 +1,130 @@
+"""Labels, groups and splits from a table, and matching its ids to files."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+import pandas as pd
+
+from engine.config import Config
+from engine.data import layout
+from engine.data.tables import Table
+from engine.errors import UserError, some
+
+IDS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "image_name", "id")
+LABELS = ("label", "class", "diagnosis", "target", "category")
+GROUPS = ("group", "patient", "patient_id", "subject", "subject_id", "case_id")
+GROUPS += ("slide", "slide_id", "wsi")
+_EXTENSION = re.compile(r"\.(tiff?|jpe?g|png|bmp|gif|webp|svs|ndpi)$", re.IGNORECASE)
+
+
+def columns(table: Table, config: Config) -> dict[str, str]:
+    """The table's own names for whichever of id, label, group and split it has."""
+    found = {
+        "id": table.column(config.id_column, IDS),
+        "label": table.column(config.label_column, LABELS),
+        "group": table.column(config.group_column, GROUPS),
+        "split": table.column(config.split_column, ("split",)),
+    }
+    return {role: name for role, name in found.items() if name}
+
+
+def annotations(table: Table, config: Config) -> pd.DataFrame:
+    """id, label, group and split by line. Rows without an id column are numbered from 0."""
+    table.required(config.label_column, LABELS, "label_column")
+    rows = pd.DataFrame({role: table.filled(name) for role, name in columns(table, config).items()})
+    rows["label"] = _canonical(rows["label"])
+    if "split" in rows:
+        splits = rows["split"].str.lower().map(layout.SPLITS)
+        for line in rows.index[splits.isna()][:1]:
+            raise table.fault(line, "split", f"{rows['split'][line]} is not train, valid or test.")
+        rows["split"] = splits
+    absent = {"id": [str(row) for row in range(len(rows))], "group": "", "split": ""}
+    return rows.assign(**{role: value for role, value in absent.items() if role not in rows})
+
+
+def _canonical(labels: pd.Series) -> pd.Series:
+    """1, 1.0 and True are one class, as are spellings that differ only in case."""
+    spellings = {"true": "1", "false": "0"}
+    names = {}
+    for label in labels.value_counts().index:
+        plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+        names[label] = spellings.setdefault(plain.casefold(), plain)
+    return labels.map(names)
+
+
+def without_repeats(rows: pd.DataFrame, table: str) -> pd.DataFrame:
+    """A row given twice counts once. One id that is described in two ways is an error."""
+    if not rows["id"].duplicated().any():
+        return rows
+    rows = rows.drop_duplicates()
+    for name in rows["id"][rows["id"].duplicated()][:1]:
+        clash = rows[rows["id"] == name]
+        what = next(column for column in clash if clash[column].nunique() > 1)
+        raise UserError(
+            f"{table} gives {name} more than one {what} ({some(clash[what])}) "
+            f"on lines {some(clash.index)}. Keep one."
+        )
+    return rows
+
+
+def match(ids: Sequence[str], paths: Sequence[str], table: str) -> list[int]:
+    """For each id the position of its file among `paths`, or -1."""
+    by_stem = defaultdict(list)
+    for position, path in enumerate(paths):
+        by_stem[_stem(path)].append(position)
+    exact = {path: position for position, path in enumerate(paths)}
+    positions = []
+    for name in ids:
+        path = name.replace("\\", "/")
+        candidates = [exact[path]] if path in exact else by_stem.get(_stem(path), [-1])
+        if candidates != [-1] and (len(candidates) > 1 or "/" in path):
+            candidates = _closest(path, {position: paths[position] for position in candidates})
+        if len(candidates) > 1:
+            raise UserError(
+                f"{name} in {table} could be any of {some(paths[i] for i in candidates)}. "
+                "Give its folder and extension."
+            )
+        positions.append(candidates[0] if candidates else -1)
+    return positions
+
+
+def _stem(path: str) -> str:
+    return unicodedata.normalize("NFC", _EXTENSION.sub("", path.rpartition("/")[2]))
+
+
+def _closest(path: str, candidates: dict[int, str]) -> list[int]:
+    """The candidates that share most of the path's end, and contradict none of its folders."""
+    *folders, name = [part for part in path.casefold().split("/") if part not in (".", "..", "")]
+    scores = {}
+    for position, candidate in candidates.items():
+        *their_folders, their_name = candidate.casefold().split("/")
+        agree = [a == b for a, b in zip(folders[::-1], their_folders[::-1], strict=False)]
+        if all(agree):
+            scores[position] = (len(agree), name == their_name)
+    return [position for position, score in scores.items() if score == max(scores.values())]
+
+
+def attach(images: pd.DataFrame, table: Table, config: Config) -> pd.DataFrame:
+    """`images` with the table's labels, and a row of kind "missing" for each id without a file."""
+    table.required(config.id_column, IDS, "id_column")
+    rows = annotations(table, config)
+    paths = images["id"].tolist()
+    positions = match(rows["id"].tolist(), paths, table.name)
+    if max(positions) < 0:
+        raise UserError(
+            f"No id in {table.name} matches a file. Its ids look like {some(rows['id'][:2])}; "
+            + (f"the files look like {some(paths[:2])}." if paths else "there are no images.")
+        )
+    rows["id"] = [paths[i] if i >= 0 else n for i, n in zip(positions, rows["id"], strict=True)]
+    rows = without_repeats(rows, table.name)
+    placed = layout.from_folders(images).drop(columns=["label", "group"])
+    exact = placed.astype({"stamp": "Int64"})  # a missing row would round plain integers
+    listed = rows.merge(exact, on="id", how="left", suffixes=("", "_by_folder"))
+    by_folder = listed.pop("split_by_folder").fillna("")
+    listed["split"] = listed["split"].where(listed["split"] != "", by_folder)
+    listed = listed.fillna({"kind": "missing", "file": "", "offset": 0, "size": 0, "stamp": 0})
+    listed = listed.astype(dict.fromkeys(("offset", "size", "stamp"), "int64"))
+    unlisted = placed[~placed["id"].isin(rows["id"])].assign(label="", group="")
+    return pd.concat([listed, unlisted]).sort_values("id", ignore_index=True)

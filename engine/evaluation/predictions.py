@@ -1,0 +1,81 @@
+"""The table of predictions, from which every score, plot and submission is made."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+import pandas as pd
+
+from engine.errors import UserError, some
+
+
+@dataclass(frozen=True)
+class Decision:
+    """How probabilities become a class."""
+
+    classes: tuple[str, ...]
+    positive: str = ""
+    threshold: float | None = None  # on the positive class; None takes the likeliest class
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"p_{name}" for name in self.classes]
+
+    def numbers(self, labels: pd.Series) -> np.ndarray:
+        numbers = pd.Index(self.classes).get_indexer(labels)
+        if (numbers < 0).any():
+            raise UserError(
+                f"The data has the class {some(labels[numbers < 0].unique())}, "
+                f"but the model knows only {some(self.classes, 10)}."
+            )
+        return numbers
+
+    def choose(self, probabilities: np.ndarray) -> np.ndarray:
+        if self.threshold is None:
+            return probabilities.argmax(1)
+        decided, positive = probabilities.copy(), self.classes.index(self.positive)
+        decided[:, positive] = np.where(decided[:, positive] >= self.threshold, 2, -1)
+        return decided.argmax(1)
+
+    def table(self, examples: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
+        """The columns of `examples`, then prediction and p_<class>. Rows of NaN get no class."""
+        probabilities = probabilities.astype(np.float64)  # so that the CSV gives back these numbers
+        names = np.array(self.classes, object)[self.choose(probabilities)]
+        names[np.isnan(probabilities[:, 0])] = ""
+        scores = pd.DataFrame(probabilities, columns=self.columns)
+        return examples.reset_index(drop=True).assign(prediction=names).join(scores)
+
+
+def threshold_for_recall(scores: np.ndarray, recall: float) -> float:
+    """The highest threshold that this share of the positive examples' scores reach."""
+    if not len(scores):
+        raise UserError("--target_recall needs validation examples of the positive class.")
+    return float(np.sort(scores)[::-1][int(np.ceil(recall * len(scores) - 1e-9)) - 1])
+
+
+def verdicts(tiles: np.ndarray, owners: np.ndarray, rule: str, decision: Decision) -> np.ndarray:
+    """[images, classes] from [tiles, classes]: the mean, or the most suspicious tile's."""
+    counts = np.bincount(owners)
+    starts = np.cumsum(counts) - counts
+    if rule == "mean" or not decision.positive:
+        return np.add.reduceat(tiles.astype(np.float64), starts) / counts[:, None]
+    suspicion = tiles[:, decision.classes.index(decision.positive)]
+    return tiles[np.lexsort((-suspicion, owners))[starts]]
+
+
+def kaggle(table: pd.DataFrame, decision: Decision, hard: bool) -> pd.DataFrame:
+    """id,label: the bare file name, and the positive class's probability or the class itself."""
+    if "problem" in table:
+        failed = table[table["problem"] != ""]
+        causes = some(failed["id"] + ": " + failed["problem"], 2)
+        raise UserError(f"A Kaggle file must be complete, but there is no prediction for {causes}.")
+    if not hard and not decision.positive:
+        raise UserError("This model has no positive class. Use --format=kaggle_labels.")
+    ids = pd.Series([PurePosixPath(name).stem for name in table["id"].tolist()])
+    if ids.duplicated().any():
+        raise UserError(
+            f"Two files are called {ids[ids.duplicated()].iloc[0]}. Give one folder as --data."
+        )
+    return pd.DataFrame(
+        {"id": ids, "label": table["prediction" if hard else f"p_{decision.positive}"]}
+    )

@@ -1,0 +1,76 @@
+"""What this process may use of the machine: cores, memory, the allocator and a cache folder."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+MAX_PIXELS = 2**28  # of one image that is decoded whole; slides are read in tiles
+CACHE_PARTS = ("pixels", "unpacked", "shards", "generated", "compiled", "benchmark")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+# glibc returns every large buffer to the kernel when it is freed, so each training step would
+# fault its activations in anew. The keys are its environment variables and mallopt numbers.
+ALLOCATOR = {
+    ("MALLOC_TRIM_THRESHOLD_", -1): 2**31 - 1,
+    ("MALLOC_MMAP_THRESHOLD_", -3): 2**30,
+    ("MALLOC_ARENA_MAX", -8): 1,
+}
+
+
+def keep_large_buffers() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for (variable, option), value in ALLOCATOR.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(option, value)
+
+
+def cores() -> int:
+    """Cores that affinity and a container's quota leave to this process."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def free_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """Bytes that can still be allocated, within a container's or a Slurm job's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers == "":
+            root, limit, usage, prefix = cgroups, "max", "current", ""
+        elif "memory" in controllers.split(","):
+            root, limit, usage = cgroups / "memory", "limit_in_bytes", "usage_in_bytes"
+            prefix = "total_"
+        else:
+            continue
+        for level in (Path(group), *Path(group).parents):  # a parent's limit binds its children
+            folder = root / level.relative_to("/")
+            with contextlib.suppress(OSError, ValueError):  # this level has no limit
+                room = int((folder / f"memory.{limit}").read_text())
+                room -= int((folder / f"memory.{usage}").read_text())
+                words = (folder / "memory.stat").read_text().split()
+                counters = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                # Cached files count as usage, but the kernel gives them up on demand.
+                room += sum(counters[prefix + kind] for kind in ("active_file", "inactive_file"))
+                free = min(free, room)
+    return free
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchjet"
+
+
+def cache_root(cache_dir: str) -> Path:
+    """A folder of its own below --cache_dir, so that clearing it can touch nothing else."""
+    return Path(cache_dir).expanduser().absolute() / "patchjet" if cache_dir else user_cache()
+
+
+def cache_folder(cache_dir: str, part: str) -> Path:
+    """A part of the cache. It holds patients' pixels, so only its owner may enter."""
+    folder = cache_root(cache_dir) / part
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder

@@ -1,0 +1,1 @@
+"""Flax networks, and the convolution and pooling they share."""

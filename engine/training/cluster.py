@@ -1,0 +1,52 @@
+"""One job over several processes."""
+
+import os
+
+import jax
+import numpy as np
+
+from engine.config import Config
+from engine.errors import PatchjetError
+
+_HEARTBEAT_SECONDS = 30  # after which the others end, when one process has died
+
+
+def join(config: Config) -> None:
+    """Connects to the job's other processes, if flags, srun or mpirun say that there are any."""
+    if jax.distributed.is_initialized():
+        return
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
+    if config.coordinator:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.num_processes,
+            config.process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=config.coordinator,  # rather than every interface
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
+    # SLURM_NTASKS is also set in a batch script that starts just one process, without srun.
+    elif (
+        max(int(os.environ.get(n, 1)) for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
+    ):
+        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+
+
+def is_leader() -> bool:
+    """The one process that writes the run folder."""
+    return jax.process_index() == 0
+
+
+def gather(*values: int) -> np.ndarray:
+    """int32 [processes, values]. Every process must call this at the same point."""
+    if jax.process_count() == 1:
+        return np.array([values], np.int32)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(np.array(values, np.int32))
+
+
+def require_same(value: int, what: str) -> None:
+    if len(np.unique(gather(value % 2**31))) > 1:
+        raise PatchjetError(f"The job's processes do not see the same {what}.")

@@ -1,0 +1,98 @@
+"""Setting up JAX, and the one-axis mesh that batches are split over."""
+
+import contextlib
+import functools
+import glob
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from engine import host
+from engine.config import Config
+from engine.errors import UserError
+from engine.progress import Note, Progress
+
+AXIS = "devices"
+_MOST_CPU_DEVICES = 8  # beyond this, each device's share of a batch is too small to pay
+
+
+def prepare(cpu_devices: int = 0) -> None:
+    """Fast settings for this process. Whatever the user has set stays."""
+    host.keep_large_buffers()
+    chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.jax_num_cpu_devices < 0 and not chosen:
+        with contextlib.suppress(RuntimeError):  # the caller has already started JAX
+            _start_cpu_devices(cpu_devices or min(host.cores(), _MOST_CPU_DEVICES))
+    if jax.config.jax_compilation_cache_dir is None:
+        # Never below --cache_dir, which may be shared: whoever writes here can run code.
+        with contextlib.suppress(OSError):  # a read-only home only costs compile time
+            jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("", "compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _start_cpu_devices(count: int) -> None:
+    """XLA splits few of its operations over cores, but it runs devices side by side."""
+    jax.config.update("jax_num_cpu_devices", count)
+    if count == host.cores() and not _has_gpu() and "PJRT_NPROC" not in os.environ:
+        os.environ["PJRT_NPROC"] = "1"  # or each device would also hand work to the busy cores
+        try:
+            jax.devices()
+        finally:
+            del os.environ["PJRT_NPROC"]
+
+
+def _has_gpu() -> bool:
+    return bool(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def mention_idle_gpu(progress: Progress) -> None:
+    if jax.default_backend() == "cpu" and _has_gpu():
+        progress(Note("This machine has a GPU, but JAX is using the CPU. Install 'jax[cuda13]'."))
+
+
+def by_lane(batch_size: int, most_devices: int | None = None) -> NamedSharding:
+    """Splits the first axis over as many devices as divide the batch."""
+    devices = jax.devices()
+    if jax.process_count() > 1:
+        if batch_size % len(devices):
+            raise UserError(f"--batch_size must be a multiple of the job's {len(devices)} devices.")
+        return over(tuple(devices))
+    count = max(n for n in range(1, len(devices[:most_devices]) + 1) if batch_size % n == 0)
+    return over(tuple(devices[:count]))
+
+
+@functools.cache
+def over(devices: tuple[Any, ...]) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), jax.P(AXIS))
+
+
+def everywhere(sharding: NamedSharding) -> NamedSharding:
+    return NamedSharding(sharding.mesh, jax.P())
+
+
+def compute_type(config: Config) -> str:
+    if config.precision != "auto":
+        return config.precision
+    capability = getattr(jax.local_devices()[0], "compute_capability", "0")
+    return "bfloat16" if float(capability) >= 8 else "float32"  # older GPUs only emulate it
+
+
+def scoring_batch(shape: tuple[int, ...]) -> int:
+    """Inputs per device: enough to fill a GPU, or few enough to stay in a CPU's cache."""
+    if len(shape) == 1:
+        return 256
+    pixels = 16 * 96**2 if jax.default_backend() == "cpu" else 512 * 96**2
+    return max(1, pixels // (shape[0] * shape[1]))
+
+
+def free_bytes() -> int:
+    """Room for resident examples, over all of the job's devices."""
+    if jax.default_backend() == "cpu":
+        return (host.free_memory() - 2 * 10**9) * jax.process_count()  # 2 GB for the step
+    memory = [device.memory_stats() for device in jax.local_devices()]
+    least = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memory)
+    # Half is left for activations, and each device's part passes through the host.
+    return min(least // 2, host.free_memory() // len(memory)) * jax.device_count()

@@ -1,0 +1,1 @@
+"""Whole jobs. They report progress to a callback and never print."""

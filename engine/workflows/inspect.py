@@ -1,0 +1,102 @@
+"""A page about a data set, before any training."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from engine.config import Config
+from engine.data import audit, dataset, sources, splits, tables
+from engine.errors import UserError
+from engine.progress import Progress, quiet
+from engine.reports import pages
+from engine.workflows import pictures, recipes
+
+_MOST_PLOTS = 36
+_MOST_CLASSES_SHOWN = 20
+
+
+def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[audit.Finding]:
+    """Faults that would stop training are shown here instead."""
+    found, gaps = _find(config)
+    data = dataset.survey(found, config, False, progress)
+    index, findings = data.index, []
+    if len(gaps):
+        advice = "Training refuses them. The rest of this page leaves out their rows."
+        findings.append(
+            audit.Finding(f"{len(gaps):,} cells are empty or not numbers.", advice, gaps)
+        )
+    try:
+        if index["label"].nunique() < 2:
+            raise UserError("There are fewer than two classes.")
+        split, method = splits.assign(index, config)
+        index, note = index.assign(split=split), f"Validation: {method}."
+    except UserError as obstacle:
+        findings.append(audit.Finding("This data cannot be trained on.", str(obstacle)))
+        index, note = index.assign(split=index["split"].replace("", "all")), ""
+    findings += audit.findings(index, data.skipped)
+    if data.unlabelled:
+        note += f" {data.unlabelled:,} more files have no label."
+    pages.write(
+        output,
+        "inspect.html",
+        name=Path(config.data or config.config).name,
+        count=len(index),
+        findings=findings,
+        split_note=note,
+        counts=_counts(index),
+        margin=pictures.centre_margin(config),
+        **(_about_table(index, data.features) if data.features else _about_images(index, config)),
+    )
+    return findings
+
+
+def _find(config: Config) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The index, and the cells of a table that had to be left out of it."""
+    try:
+        return recipes.find(config), pd.DataFrame()
+    except tables.BadCells as error:
+        whole = error.table.cells.drop(error.faults["line"].unique())
+        if whole.empty:
+            raise
+        return sources.find_rows(
+            config, dataclasses.replace(error.table, cells=whole)
+        ), error.faults
+
+
+def _counts(index: pd.DataFrame) -> pd.DataFrame:
+    counts = index.groupby(["label", "split"]).size().unstack(fill_value=0)
+    counts = counts[[name for name in ("train", "valid", "test", "all") if name in counts]]
+    return counts.assign(share=counts.sum(axis=1) / len(index)).rename_axis("class").reset_index()
+
+
+def _about_images(index: pd.DataFrame, config: Config) -> dict[str, Any]:
+    sizes = index.value_counts(["width", "height"]).rename("images").reset_index()
+    samples = {}
+    each = 12 if index["label"].nunique() <= 4 else 6
+    for name, rows in list(index.groupby("label"))[:_MOST_CLASSES_SHOWN]:
+        chosen = rows.sample(min(each, len(rows)), random_state=0)
+        ids = chosen["id"].tolist()
+        samples[str(name)] = list(
+            map(pages.Card, ids, chosen["split"], pictures.of(chosen, config, ids))
+        )
+    if len(sizes) > 8:
+        others = {"width": "other", "height": "", "images": sizes["images"][8:].sum()}
+        sizes = pd.concat([sizes[:8], pd.DataFrame([others])])
+    return {"sizes": sizes, "samples": samples, "features": []}
+
+
+def _about_table(index: pd.DataFrame, features: tuple[str, ...]) -> dict[str, Any]:
+    from engine.reports import plots
+
+    values = pd.DataFrame(sources.feature_values(index, features), columns=features, dtype=float)
+    commonest = index["label"].value_counts().index[: plots.MOST_LINES]
+    distributions = [
+        plots.histograms(
+            name, {label: values[name][index["label"] == label].to_numpy() for label in commonest}
+        )
+        for name in features[:_MOST_PLOTS]
+    ]
+    summary = values.describe().T.drop(columns="count").rename_axis("feature").reset_index()
+    return {"sizes": [], "samples": {}, "features": summary[:1000], "distributions": distributions}
