@@ -13,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from engine import host
+from engine import host, storage
 from engine.benchmark.job import Job, Result
 from engine.errors import PatchjetError
 
@@ -47,7 +49,7 @@ def machine() -> Result:
     return {"hardware": hardware, "versions": versions}
 
 
-def run_python(arguments: list[str], cache: Path) -> Result:
+def run_python(arguments: list[str], cache: Path, status: int = 0) -> Result:
     """Wall time, peak memory and output of a Python process that keeps its caches in `cache`."""
     environment = {
         **{variable: str(value) for (variable, _), value in host.ALLOCATOR.items()},
@@ -61,20 +63,20 @@ def run_python(arguments: list[str], cache: Path) -> Result:
         start = time.perf_counter()
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, stdout=output, stderr=log, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
+        _, ending, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
+        process.returncode = os.waitstatus_to_exitcode(ending)
         output.seek(0)
         log.seek(0)
-        if process.returncode:
+        if process.returncode != status:
             raise PatchjetError(f"{' '.join(arguments)} failed:\n{log.read()[-2000:]}")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return {"seconds": seconds, "peak_gb": peak / 1e9, "output": output.read()}
 
 
-def run_command(arguments: list[str], cache: Path) -> Result:
+def run_command(arguments: list[str], cache: Path, status: int = 0) -> Result:
     """patchjet's command line, as a user calls it."""
-    return run_python(["-m", "engine", *arguments], cache)
+    return run_python(["-m", "engine", *arguments], cache, status)
 
 
 def run_job(contender: str, job: Job, cache: Path) -> Result:
@@ -86,15 +88,13 @@ def run_job(contender: str, job: Job, cache: Path) -> Result:
     return json.loads(result.pop("output").splitlines()[-1]) | result
 
 
-def remembered_job(contender: str, job: Job, data_key: str, cache: Path) -> Result:
-    """`run_job`, unless this machine has already run the same job on the same data."""
-    settings = dataclasses.asdict(dataclasses.replace(job, manifest=data_key))
-    identity = json.dumps([contender, settings, machine(), platform.node()], sort_keys=True)
-    path = host.user_cache() / "benchmark" / f"{hashlib.sha256(identity.encode()).hexdigest()}.json"
+def remembered(identity: list[Any], measure: Callable[[], Result]) -> Result:
+    """`measure()`, unless this machine has already measured what `identity` describes."""
+    key = json.dumps([*identity, machine(), platform.node()], sort_keys=True).encode()
+    path = host.cache_folder("", "benchmark") / f"{hashlib.sha256(key).hexdigest()}.json"
     if path.exists():
-        return json.loads(path.read_text()) | {"reused": True}
-    result = run_job(contender, job, cache)
+        return json.loads(path.read_text())
+    result = measure()
     if "missing" not in result:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(result))
+        storage.write_json(path, result)
     return result

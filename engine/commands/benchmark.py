@@ -11,7 +11,7 @@ from typing import Any
 from engine.commands import flags
 from engine.commands.flags import Option
 
-SUITES = ("train", "networks", "predict", "commands", "scale", "accuracy", "gpu")
+SUITES = ("train", "networks", "predict", "slide", "commands", "scale", "accuracy", "gpu")
 OPTIONS = [
     Option("suite", "train", "", SUITES),
     Option("data", "", "PCam patches as loose files, in any layout that --config=pcam takes."),
@@ -25,7 +25,7 @@ SETTINGS = ["cache_dir"]
 def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
     output = flags.output_file(options.output, ".json")
 
-    from engine.benchmark import runner
+    from engine.benchmark import bench, runner
     from engine.commands.terminal import Terminal
 
     with Terminal() as terminal:
@@ -38,4 +38,4 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
             settings.get("cache_dir", ""),
             terminal,
         )
-    print(runner.as_table(rows))
+    print("\n".join(map(bench.line, rows)))

@@ -27,9 +27,10 @@ def tissue_mask(image: np.ndarray) -> np.ndarray:
     """
     darkest, brightest = image.min(axis=2), image.max(axis=2)
     coloured = brightest - darkest
-    stained = (coloured > 12) if coloured.any() else (darkest > 10) & (darkest < 210)
-    mask = (stained & (darkest < 225)).astype(np.uint8)
-    return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8)).astype(bool)
+    pale_eosin = np.minimum(image[..., 0], image[..., 2]) > image[..., 1].astype(np.int16) + 10
+    stained = (coloured > 12) & (darkest < 220) | pale_eosin
+    mask = (stained if coloured.any() else (darkest > 10) & (darkest < 210)).astype(np.uint8)
+    return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((7, 7), np.uint8)).astype(bool)
 
 
 class Slide:

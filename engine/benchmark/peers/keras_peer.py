@@ -1,12 +1,12 @@
 """Keras on TensorFlow, written as notebooks write it: ImageDataGenerator and fit."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import tensorflow as tf
-from sklearn.metrics import roc_auc_score
 
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.models import blueprints as plan
@@ -70,6 +70,8 @@ def step(job: Job) -> Result:
 
 
 def train(job: Job) -> Result:
+    from sklearn.metrics import roc_auc_score
+
     model, training, validation = _compiled(job), _generator(job, "train"), _generator(job, "valid")
     starts, ends = [], []
     callbacks = [
@@ -101,6 +103,17 @@ def load(job: Job) -> Result:
     return {"images_per_second": 1 / per_image}
 
 
+def predict(job: Job) -> Result:
+    """From a saved model to a CSV. The first call, which is not timed, saves the model."""
+    saved = Path(job.manifest).with_name(f"{job.model}.keras")
+    if not saved.exists():
+        _compiled(job).save(saved)
+    images = _generator(job, "test")
+    scores = keras.models.load_model(saved, compile=False).predict(images, verbose=0)
+    pd.DataFrame({"id": images.filenames, "label": scores[:, 0]}).to_csv(saved.with_suffix(".csv"))
+    return {}
+
+
 def ablation(job: Job) -> Result:
     """One model for each number of leading features dropped. The manifest is the table."""
     rows = pd.read_csv(job.manifest)
@@ -120,4 +133,4 @@ def ablation(job: Job) -> Result:
 
 
 if __name__ == "__main__":
-    serve(step=step, train=train, load=load, ablation=ablation)
+    serve(step=step, train=train, load=load, predict=predict, ablation=ablation)

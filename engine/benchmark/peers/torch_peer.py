@@ -4,20 +4,22 @@ Channels-last, a fused optimizer and all data on the device; on a GPU also bf16,
 autotuner and torch.compile with CUDA graphs.
 """
 
+import functools
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.benchmark.peers.torch_networks import ResNet, from_blueprint
+from engine.data.parallel import in_threads
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -53,23 +55,29 @@ class Trainer:
         return torch.cat(scores).cpu().numpy()
 
 
+def _auc(truth: Tensor, scores: np.ndarray) -> float:
+    from sklearn.metrics import roc_auc_score
+
+    return roc_auc_score(truth.cpu(), scores)
+
+
 def _wait() -> None:
     if ON_GPU:
         torch.cuda.synchronize()
+
+
+def read_image(job: Job, path: str) -> np.ndarray:
+    size = (job.image_size, job.image_size)
+    mode = cv2.IMREAD_COLOR_RGB if job.channels == 3 else cv2.IMREAD_GRAYSCALE
+    return cv2.resize(np.asarray(cv2.imread(path, mode)), size).reshape(*size, -1)
 
 
 def _read(job: Job, split: str) -> tuple[Tensor, Tensor]:
     """uint8 [N, H, W, C] and float [N], on the device."""
     rows = pd.read_csv(job.manifest)
     rows = rows[rows["split"] == split]
-    size = (job.image_size, job.image_size)
-    mode = cv2.IMREAD_COLOR_RGB if job.channels == 3 else cv2.IMREAD_GRAYSCALE
-
-    def read(path: str) -> np.ndarray:
-        return cv2.resize(np.asarray(cv2.imread(path, mode)), size).reshape(*size, -1)
-
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        images = np.stack(list(pool.map(read, rows["path"])))
+        images = np.stack(list(pool.map(functools.partial(read_image, job), rows["path"])))
     labels = torch.tensor(rows["label"].to_numpy(np.float32))
     return torch.from_numpy(images).to(DEVICE), labels.to(DEVICE)
 
@@ -122,7 +130,7 @@ def train(job: Job) -> Result:
         _wait()
         seconds = time.perf_counter() - start
         scores = trainer.score(held_out, _unit_range, job.views)
-    return {"images_per_second": len(images) / seconds, "auc": roc_auc_score(truth.cpu(), scores)}
+    return {"images_per_second": len(images) / seconds, "auc": _auc(truth, scores)}
 
 
 def _augmented(images: Tensor) -> Tensor:
@@ -159,8 +167,73 @@ def fine_tune(job: Job) -> Result:
         for rows in _shuffled(len(images), job.batch_size):
             trainer.step(prepare(_augmented(images[rows])), labels[rows])
             schedule.step()
-    return {"auc": roc_auc_score(truth.cpu(), trainer.score(held_out, prepare, job.views))}
+    return {"auc": _auc(truth, trainer.score(held_out, prepare, job.views))}
+
+
+def _for_inference(job: Job) -> Callable[[Tensor], Tensor]:
+    """uint8 images to probabilities. The first call, which is not timed, saves the weights."""
+    network, saved = _network(job), Path(job.manifest).with_name(f"{job.model}.pt")
+    if not saved.exists():
+        torch.save(network.state_dict(), saved)
+    network.load_state_dict(torch.load(saved))
+    network = network.eval().to(DEVICE, memory_format=torch.channels_last)  # type: ignore[call-overload,unused-ignore]
+
+    @torch.inference_mode()
+    def score(images: Tensor) -> Tensor:
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+            return network(_unit_range(images.to(DEVICE)))[:, 0].float().sigmoid().cpu()
+
+    return score
+
+
+def predict(job: Job) -> Result:
+    """Files to a CSV, with the next batches decoding while this one is scored."""
+    score, paths = _for_inference(job), pd.read_csv(job.manifest)["path"].tolist()
+
+    def read(start: int) -> Tensor:
+        return torch.from_numpy(np.stack([read_image(job, path) for path in paths[start : start + job.batch_size]]))
+
+    starts = range(0, len(paths), job.batch_size)
+    scores = torch.cat([score(batch) for batch in in_threads(read, starts)])
+    pd.DataFrame({"id": paths, "label": scores}).to_csv(Path(job.manifest).with_name("pytorch.csv"))
+    return {}
+
+
+def arrays(job: Job) -> Result:
+    score = _for_inference(job)
+    images = torch.randint(256, (job.batch_size, job.image_size, job.image_size, job.channels), dtype=torch.uint8)
+    return step_rate(lambda steps: [score(images) for _ in range(steps)], job.batch_size)
+
+
+class _Files(torch.utils.data.Dataset):
+    def __init__(self, job: Job) -> None:
+        self._job, self._rows = job, pd.read_csv(job.manifest)[["path", "label"]].to_numpy().tolist()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, float]:
+        path, label = self._rows[row]
+        return torch.from_numpy(read_image(self._job, path)).permute(2, 0, 1) / 255, label
+
+
+def ordinary(job: Job) -> Result:
+    """The script of a tutorial: a DataLoader over files, float32, and nothing tuned."""
+    network = _network(job).to(DEVICE)
+    optimizer = torch.optim.Adam(network.parameters())
+    loader = torch.utils.data.DataLoader(
+        _Files(job), job.batch_size, shuffle=True, num_workers=torch.get_num_threads(), drop_last=True, persistent_workers=True
+    )
+    for _ in range(job.epochs):
+        start = time.perf_counter()
+        for images, labels in loader:
+            optimizer.zero_grad()
+            logits = network(images.to(DEVICE))[:, 0]
+            nn.functional.binary_cross_entropy_with_logits(logits, labels.float().to(DEVICE)).backward()
+            optimizer.step()
+        _wait()
+    return {"images_per_second": len(loader) * job.batch_size / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    serve(step=step, train=train, fine_tune=fine_tune)
+    serve(step=step, train=train, fine_tune=fine_tune, predict=predict, arrays=arrays, ordinary=ordinary)

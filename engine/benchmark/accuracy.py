@@ -1,0 +1,52 @@
+"""Seconds to a good model. Results are remembered, so the suite resumes and reuses slow peers."""
+
+import dataclasses
+import functools
+import statistics
+
+import xxhash
+
+from engine.benchmark import processes
+from engine.benchmark.bench import Bench
+from engine.benchmark.job import Job
+from engine.data import files
+from engine.errors import UserError
+from engine.workflows import recipes
+
+_RECIPES = ("pcam:quick", "pcam:fast", "pcam", "pcam:best")
+_SEEDS = (0, 1)
+_VIEWS = 4  # for our recipes and the ResNet alike
+
+
+def time_to_accuracy(bench: Bench) -> None:
+    index = bench.material.index
+    index = index[index["split"].isin(["train", "valid"])]
+    if not bench.data or index["split"].nunique() < 2 or (index["kind"] != "file").any():
+        raise UserError("This suite needs --data with unpacked train/ and valid/ folders of real patches.")
+    manifest = str(bench.scratch / "manifest.csv")
+    index.rename(columns={"file": "path"})[["path", "label", "split"]].to_csv(manifest, index=False)
+    digests = map(xxhash.xxh3_64_hexdigest, map(files.read_bytes, files.locations(index)))
+    described = sorted(map("{}{}{}".format, index["split"], index["label"], digests))
+    data_key = xxhash.xxh3_64_hexdigest("".join(described).encode())
+    fine_tune = Job("fine_tune", manifest, "resnet18", batch_size=64, views=_VIEWS)
+    peers = {
+        "Keras cnn7_bn, early stopping": ("keras", Job("train", manifest, epochs=10, patience=3)),
+        "PyTorch ResNet-18, 1 epoch": ("pytorch", dataclasses.replace(fine_tune, epochs=1)),
+        "PyTorch ResNet-18, 3 epochs": ("pytorch", dataclasses.replace(fine_tune, epochs=3)),
+    }
+    for title, (contender, job) in peers.items():
+        identity = [contender, dataclasses.asdict(dataclasses.replace(job, manifest=data_key))]
+        result = processes.remembered(identity, functools.partial(bench.job, contender, job))
+        for figure in ("auc", "seconds"):
+            bench.row(title, figure, {contender: result})
+    for recipe in _RECIPES:
+        runs = [_ours(bench, recipe, seed, data_key) for seed in _SEEDS]
+        mean = {figure: statistics.mean(run[figure] for run in runs) for figure in runs[0]}
+        for figure in ("auc", "seconds"):
+            bench.row(recipe, figure, {"mean": mean} | {f"seed {s}": {figure: run[figure]} for s, run in zip(_SEEDS, runs, strict=True)})
+
+
+def _ours(bench: Bench, recipe: str, seed: int, data_key: str) -> dict[str, float]:
+    """A whole process. Both seeds share caches, so the first is cold and the second is warm."""
+    settings = dataclasses.asdict(recipes.configure(recipe, seed=seed))
+    return processes.remembered([settings, data_key], lambda: bench.train(bench.data, f"--config={recipe}", f"--seed={seed}"))

@@ -1,0 +1,79 @@
+"""Training speed beside Keras and PyTorch, on the same network, batch and data."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+
+from engine.benchmark.bench import Bench
+from engine.benchmark.job import Job
+from engine.data import sources
+from engine.workflows import recipes
+
+CNN7_BN = ("--config=pcam:reference", "--balanced_subset=0", "--patience=0")
+_RATE = "images_per_second"
+_STEPS = (
+    Job("step", batch_size=256),
+    Job("step", image_size=75, channels=1),
+    Job("step", model="cnn7"),
+    Job("step", model="cnn2_32", image_size=64),
+    Job("step", model="cnn2_64", image_size=128, channels=1, optimizer="sgd"),
+    Job("step", model="resnet18", batch_size=64),
+)
+
+
+def reference(bench: Bench) -> None:
+    """cnn7_bn at batch 32: the step alone, an epoch, and the whole process."""
+    steps = bench.measure(bench.jobs(Job("step"), "patchjet", "pytorch", "keras"))
+    bench.row("cnn7_bn step, batch 32", _RATE, steps)
+    data = bench.material.folder(bench.examples or 5120)
+    job, size = Job("train", data.manifest), f"{data.count:,} images"
+    cold = {
+        "patchjet": lambda: bench.train(data, *CNN7_BN, "--epochs=2", cold=True),
+        "pytorch": lambda: bench.job("pytorch", job, cold=True),
+        "keras": lambda: bench.job("keras", job, cold=True),
+    }
+    bench.row(f"two epochs on {size}, cold process", "seconds", bench.measure(cold, 1))
+    bench.train(data, *CNN7_BN, "--epochs=1")  # fills the caches
+    warm = {"patchjet": lambda: bench.train(data, *CNN7_BN, "--epochs=2")} | bench.jobs(job, "pytorch", "keras")
+    results = bench.measure(warm)
+    bench.row(f"two epochs on {size}, warm process", "seconds", results)
+    bench.row("cnn7_bn second epoch", _RATE, results)
+
+
+def networks(bench: Bench) -> None:
+    for job in _STEPS:
+        title = f"{job.model} step, {job.image_size}x{job.image_size}x{job.channels}, batch {job.batch_size}"
+        bench.row(title, _RATE, bench.measure(bench.jobs(job, "patchjet", "pytorch")))
+    for name in ("dogs_vs_cats:reference", "pneumonia:reference"):
+        _augmented_epoch(bench, name)
+    _ablation(bench)
+
+
+def _augmented_epoch(bench: Bench, recipe: str) -> None:
+    config, data = recipes.configure(recipe), bench.material.folder(bench.examples or 1280, ".jpg")
+    augmentation = {
+        "rotation_range": config.rotation,
+        "width_shift_range": config.shift,
+        "height_shift_range": config.shift,
+        "shear_range": config.shear,
+        "zoom_range": config.zoom,
+        "horizontal_flip": True,
+        "vertical_flip": config.flips == "both",
+    }
+    job = Job("train", data.manifest, config.model, config.image_size, config.channels, optimizer=config.optimizer, augmentation=augmentation)
+    ours = {"patchjet": lambda: bench.train(data, f"--config={recipe}", "--epochs=2")}
+    bench.row(f"{config.model} augmented epoch", _RATE, bench.measure(ours | bench.jobs(job, "keras")))
+
+
+def _ablation(bench: Bench) -> None:
+    config = recipes.configure("wdbc:reference")
+    index, table = recipes.find(config), bench.scratch / "wdbc.csv"
+    rows = pd.DataFrame(sources.feature_values(index, sources.feature_names(index)))
+    split = np.where(rows.index % 4, "train", "valid")
+    rows.assign(label=(index["label"] == "M").astype(int), split=split).to_csv(table, index=False)
+    job = dataclasses.replace(Job("ablation", str(table), "mlp"), batch_size=config.batch_size, epochs=config.epochs)
+    flags = ("sweep", "--config=wdbc:reference", "--vary=drop_features=0..29", "--report=false")
+    ours = {"patchjet": lambda: bench.command(*flags, f"--workdir={bench.fresh()}")}
+    results = bench.measure(ours) | bench.measure(bench.jobs(job, "keras"), 1)
+    bench.row("30-model feature ablation", "seconds", results)
