@@ -10,10 +10,10 @@ RECIPES = {
     "default": {
         "image_size": 64,
         "resize": "none",
-        "model": "jet_d4",
+        "flips": "dihedral",
         "stages": 3,
-        "width": 32,
-        "epochs": 8,
+        "width": 16,
+        "epochs": 6,
         "batch_size": 32,
     },
 }

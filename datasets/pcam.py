@@ -20,7 +20,7 @@ _REFERENCE = _PATCHES | {
     "balanced_subset": 40_000,  # the training part of 50,000 per class
 }
 RECIPES = {
-    "default": _PATCHES | {"model": "jet_d4", "stain": 0.1},
+    "default": _PATCHES | {"stain": 0.1},
     "reference": _REFERENCE,
     "reference_sgd": _REFERENCE | {"optimizer": "sgd", "momentum": 0.5, "patience": 5},
     "reference_rmsprop": _REFERENCE | {"optimizer": "rmsprop"},

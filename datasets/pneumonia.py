@@ -53,7 +53,7 @@ def find(config: Config) -> pd.DataFrame:
     index.loc[copies.duplicated(["split", "label", "name", "size"]).sort_index(), "label"] = ""
     if ((index["split"] == "valid") & (index["label"] != "")).sum() < _FEWEST_TO_VALIDATE:
         index["split"] = index["split"].replace("valid", "train")
-    # Numbers restart in each split. They may also restart for each cause, but joining is the safe side.
+    # Numbers restart in each split. They may also restart for each cause, but joining is safer.
     patient = name.str.extract(r"^(person\d+|(?:NORMAL2-)?IM-\d+|(?:BACTERIA|VIRUS|NORMAL)-\d+)")[0]
     index["group"] = index["group"].where(
         index["group"] != "", (index["split"] + ":" + patient).fillna("")

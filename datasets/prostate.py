@@ -1,4 +1,4 @@
-"""Cancer in H&E cores of prostate tissue, or in labelled patches of them (Jain, Kulkarni and Rastogi)."""
+"""Cancer in H&E cores of prostate tissue, or in patches of them (Jain, Kulkarni and Rastogi)."""
 
 import pandas as pd
 

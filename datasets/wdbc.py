@@ -1,4 +1,4 @@
-"""Wisconsin diagnostic breast cancer: 30 measurements of nuclei (Wolberg, Mangasarian and Street)."""
+"""Wisconsin diagnostic breast cancer: 30 measures of nuclei (Wolberg, Mangasarian and Street)."""
 
 import re
 

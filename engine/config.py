@@ -51,7 +51,7 @@ class Config:
     labelled_centre: int = _setting(0, PIXELS, "Side of the square that a label describes.")
     normalise_stain: bool = _setting(False, PIXELS, "Match colours to the training data's.")
 
-    model: str = _setting("jet", MODEL, "jet, jet_d4, resnet18, resnet50, mlp, cnn7_bn and others.")
+    model: str = _setting("jet", MODEL, "jet, resnet18, resnet50, mlp, cnn7_bn and others.")
     width: int = _setting(0, MODEL, "Channels in jet's first stage; 0 suits the data.", most=1024)
     stages: int = _setting(4, MODEL, "Stages of a ResNet or jet that are kept.", 1, 2, 3, 4)
     crop: int = _setting(0, MODEL, "The network sees only this central square.")

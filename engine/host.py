@@ -6,7 +6,6 @@ import os
 import platform
 from pathlib import Path
 
-MAX_PIXELS = 2**28  # of one image that is decoded whole; slides are read in tiles
 CACHE_PARTS = ("pixels", "unpacked", "shards", "generated", "compiled", "benchmark")
 _CGROUPS = Path("/sys/fs/cgroup")
 

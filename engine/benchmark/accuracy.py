@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import statistics
+from pathlib import Path
 
 import xxhash
 
@@ -22,7 +23,9 @@ def time_to_accuracy(bench: Bench) -> None:
     index = bench.material.index
     index = index[index["split"].isin(["train", "valid"])]
     if not bench.data or index["split"].nunique() < 2 or (index["kind"] != "file").any():
-        raise UserError("This suite needs --data with unpacked train/ and valid/ folders of real patches.")
+        raise UserError(
+            "This suite needs --data with unpacked train/ and valid/ folders of real patches."
+        )
     manifest = str(bench.scratch / "manifest.csv")
     index.rename(columns={"file": "path"})[["path", "label", "split"]].to_csv(manifest, index=False)
     digests = map(xxhash.xxh3_64_hexdigest, map(files.read_bytes, files.locations(index)))
@@ -40,13 +43,17 @@ def time_to_accuracy(bench: Bench) -> None:
         for figure in ("auc", "seconds"):
             bench.row(title, figure, {contender: result})
     for recipe in _RECIPES:
-        runs = [_ours(bench, recipe, seed, data_key) for seed in _SEEDS]
-        mean = {figure: statistics.mean(run[figure] for run in runs) for figure in runs[0]}
+        runs = {f"seed {seed}": _ours(bench, recipe, seed, data_key) for seed in _SEEDS}
         for figure in ("auc", "seconds"):
-            bench.row(recipe, figure, {"mean": mean} | {f"seed {s}": {figure: run[figure]} for s, run in zip(_SEEDS, runs, strict=True)})
+            mean = {figure: statistics.mean(run[figure] for run in runs.values())}
+            bench.row(recipe, figure, {"mean": mean} | runs, compared=False)
 
 
 def _ours(bench: Bench, recipe: str, seed: int, data_key: str) -> dict[str, float]:
-    """A whole process. Both seeds share caches, so the first is cold and the second is warm."""
+    """A whole process with empty caches, so decoding and compiling are included."""
     settings = dataclasses.asdict(recipes.configure(recipe, seed=seed))
-    return processes.remembered([settings, data_key], lambda: bench.train(bench.data, f"--config={recipe}", f"--seed={seed}"))
+    source = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+    return processes.remembered(
+        [settings, data_key, xxhash.xxh3_64_hexdigest(source)],
+        lambda: bench.train(bench.data, f"--config={recipe}", f"--seed={seed}", cold=True),
+    )

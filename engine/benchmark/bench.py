@@ -41,17 +41,25 @@ class Bench:
         return {name: lambda name=name: self.job(name, job) for name in contenders}  # type: ignore[misc]
 
     def command(self, *arguments: str, cold: bool = False, status: int = 0) -> Result:
-        result = processes.run_command(list(arguments), self.fresh() if cold else self.cache, status)
+        result = processes.run_command(
+            list(arguments), self.fresh() if cold else self.cache, status
+        )
         return {name: result[name] for name in ("seconds", "peak_gb")}
 
-    def train(self, data: Folder | str, *flags: str, cold: bool = False, run: Path | None = None) -> Result:
+    def train(
+        self, data: Folder | str, *flags: str, cold: bool = False, run: Path | None = None
+    ) -> Result:
         """A training command in a new folder, with its last epoch's speed and its scores."""
         run = run or self.fresh()
         path = data if isinstance(data, str) else data.path
-        result = self.command(f"--data={path}", f"--workdir={run}", "--report=false", *flags, cold=cold)
+        result = self.command(
+            f"--data={path}", f"--workdir={run}", "--report=false", *flags, cold=cold
+        )
         scores = json.loads((run / "metrics.json").read_text())
         return result | {
-            "images_per_second": storage.read_csv(run / "history.csv")["images_per_second"].iloc[-1],
+            "images_per_second": storage.read_csv(run / "history.csv")["images_per_second"].iloc[
+                -1
+            ],
             "auc": scores["auc"],
         }
 
@@ -62,17 +70,19 @@ class Bench:
             for name, run in contenders.items():
                 runs[name].append(run())
         return {
-            name: results[0] if "missing" in results[0] else {key: statistics.median(r[key] for r in results) for key in results[0]}
+            name: results[0]
+            if "missing" in results[0]
+            else {key: statistics.median(r[key] for r in results) for key in results[0]}
             for name, results in runs.items()
         }
 
-    def row(self, title: str, figure: str, results: dict[str, Result]) -> None:
+    def row(self, title: str, figure: str, results: dict[str, Result], compared: bool = True) -> None:
         """Records `figure` of each contender. The first is ours; the rest are peers or floors."""
         values = {name: result.get(figure, "missing") for name, result in results.items()}
         ours, *others = values.values()
         peers = [value for value in others if value != "missing"]
         row: dict[str, Any] = {"title": title, "figure": figure, "values": values, "runs": results}
-        if peers and figure in ("seconds", "images_per_second"):
+        if compared and peers and figure in ("seconds", "images_per_second"):
             row["speedup"] = min(peers) / ours if figure == "seconds" else ours / max(peers)
         self.rows.append(row)
         about = {"suite": self.suite, "data": self.data or "synthetic", "repeats": self.repeats}
@@ -85,7 +95,9 @@ def line(row: dict[str, Any]) -> str:
         if value == "missing":
             return f"{name} missing"
         peak = row["runs"][name].get("peak_gb")
-        return f"{name} {value:,.{0 if value >= 1000 else 4}{'f' if value >= 1000 else 'g'}}" + (f" ({peak:.1f} GB)" if peak else "")
+        return f"{name} {value:,.{0 if value >= 1000 else 4}{'f' if value >= 1000 else 'g'}}" + (
+            f" ({peak:.1f} GB)" if peak else ""
+        )
 
     figures = ", ".join(shown(name, value) for name, value in row["values"].items())
     speedup = f"; {row['speedup']:.2f}x" if "speedup" in row else ""

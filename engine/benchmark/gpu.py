@@ -31,23 +31,40 @@ def suite(bench: Bench) -> None:
     small = bench.material.folder(min(count // 4, 32_768))
     peers = {
         "pytorch": bench.job("pytorch", one_device),
-        "pytorch DataLoader": bench.job("pytorch", dataclasses.replace(one_device, task="ordinary", manifest=small.manifest)),
+        "pytorch DataLoader": bench.job(
+            "pytorch", dataclasses.replace(one_device, task="ordinary", manifest=small.manifest)
+        ),
     }
-    bench.row("cnn7_bn on one GPU" if gpus else "cnn7_bn", _RATE, {"patchjet": alone if gpus else together} | peers)
+    bench.row(
+        "cnn7_bn on one GPU" if gpus else "cnn7_bn",
+        _RATE,
+        {"patchjet": alone if gpus else together} | peers,
+    )
     bench.row("scaling", _RATE, {"all devices": together, "one device": alone})
 
     floors = bench.job("patchjet", Job("floors", small.path))
-    roof = min(floors["gflops"] / _GFLOP_PER_IMAGE, 1000 * floors["memory_gb_per_second"] / _MB_PER_IMAGE)
+    roof = min(
+        floors["gflops"] / _GFLOP_PER_IMAGE, 1000 * floors["memory_gb_per_second"] / _MB_PER_IMAGE
+    )
     bench.row("share of the roofline", _RATE, {"patchjet": together, "roofline": {_RATE: roof}})
     bench.row("host batches to the devices", "transferred_per_second", {"patchjet": floors})
 
-    data, unlabelled = bench.material.folder(count), bench.material.folder(count * 57_458 // 220_025, labelled=False)
+    data, unlabelled = (
+        bench.material.folder(count),
+        bench.material.folder(count * 57_458 // 220_025, labelled=False),
+    )
     run = bench.fresh()
-    trained = bench.train(data, *CNN7_BN, "--epochs=2", f"--batch_size={step.batch_size}", run=run, cold=True)
+    trained = bench.train(
+        data, *CNN7_BN, "--epochs=2", f"--batch_size={step.batch_size}", run=run, cold=True
+    )
     bench.row("a whole epoch", _RATE, {"epoch": trained, "step alone": together})
     idle = max(0.0, 1 - trained[_RATE] / together[_RATE])
     bench.row("time that the devices wait", "share", {"patchjet": {"share": idle}})
     flags = (f"--workdir={run}", f"--data={unlabelled.path}", f"--output={run}/submission.csv")
     predicted = bench.command("predict", *flags, "--format=kaggle", cold=True)
     total = {"seconds": trained["seconds"] + predicted["seconds"], "peak_gb": trained["peak_gb"]}
-    bench.row(f"cold, from {count:,} TIFFs through two epochs to a submission", "seconds", {"patchjet": total})
+    bench.row(
+        f"cold, from {count:,} TIFFs through two epochs to a submission",
+        "seconds",
+        {"patchjet": total},
+    )

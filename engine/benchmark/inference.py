@@ -17,11 +17,15 @@ def trained(bench: Bench, *flags: str) -> Path:
 
 def predict(bench: Bench) -> None:
     run = trained(bench, *CNN7_BN)
-    command = functools.partial(bench.command, "predict", f"--workdir={run}", f"--output={bench.scratch / 'ours.csv'}")
+    command = functools.partial(
+        bench.command, "predict", f"--workdir={run}", f"--output={bench.scratch / 'ours.csv'}"
+    )
     for count in (1, bench.examples or 57_458):
         data = bench.material.folder(count, labelled=False)
         job = Job("predict", data.manifest, batch_size=32)
-        contenders = {"patchjet": functools.partial(command, f"--data={data.path}")} | bench.jobs(job, "pytorch", "keras")
+        contenders = {"patchjet": functools.partial(command, f"--data={data.path}")} | bench.jobs(
+            job, "pytorch", "keras"
+        )
         if count == 1:  # saves the peers' models and fills our compilation cache
             bench.measure(contenders, 1)
             command(f"--data={bench.material.folder(8, labelled=False).path}")

@@ -48,7 +48,7 @@ class Material:
         return decode.decode(files.locations(sample), form).pixels, sample["label"].to_numpy()
 
     def _distinct(self, number: int) -> tuple[np.ndarray, int]:
-        """Patch `number`. Beyond those at hand they come again, rolled, so that no two are equal."""
+        """Patch `number`. Beyond those at hand they come again, rolled, so that all differ."""
         pixels, labels = self._patches
         lap, row = divmod(number, len(pixels))
         return np.roll(pixels[row], divmod(lap, _SIDE), (0, 1)), int(labels[row])
@@ -66,7 +66,9 @@ class Material:
                 cv2.imwrite(str(path), image[..., ::-1], _ENCODING[suffix])
                 return str(path), label
 
-            written = parallel.in_threads(lambda part: list(map(write, part)), parallel.chunks(range(count), 256))
+            written = parallel.in_threads(
+                lambda part: list(map(write, part)), parallel.chunks(range(count), 256)
+            )
             rows = pd.DataFrame(itertools.chain.from_iterable(written), columns=["path", "label"])
             rows["split"] = np.where(rows.index % 5, "train", "valid") if labelled else "test"
             if labelled:
@@ -80,9 +82,16 @@ class Material:
         import tifffile
 
         path, tile = self._scratch / "slide.tiff", 256
-        paving = [np.vstack([np.hstack(self._patches[0][i + row : i + row + 3]) for row in (0, 3, 6)])[:tile, :tile] for i in range(64)]
+        paving = [
+            np.vstack([np.hstack(self._patches[0][i + row : i + row + 3]) for row in (0, 3, 6)])[
+                :tile, :tile
+            ]
+            for i in range(64)
+        ]
         glass = np.full((tile, tile, 3), 243, np.uint8)
-        encoded = [cv2.imencode(".jpg", image[..., ::-1])[1].tobytes() for image in (*paving, glass)]
+        encoded = [
+            cv2.imencode(".jpg", image[..., ::-1])[1].tobytes() for image in (*paving, glass)
+        ]
 
         def tiles(length: int) -> Iterator[bytes]:
             across = -(-length // tile)
@@ -94,7 +103,14 @@ class Material:
             for level in range(3):
                 length, per_centimetre = side // 4**level, 1e4 / 0.972 / 4**level
                 writer.write(
-                    tiles(length), shape=(length, length, 3), dtype="uint8", tile=(tile, tile), compression="jpeg",
-                    photometric="ycbcr", subfiletype=min(level, 1), resolution=(per_centimetre,) * 2, resolutionunit="centimeter",
+                    tiles(length),
+                    shape=(length, length, 3),
+                    dtype="uint8",
+                    tile=(tile, tile),
+                    compression="jpeg",
+                    photometric="ycbcr",
+                    subfiletype=min(level, 1),
+                    resolution=(per_centimetre,) * 2,
+                    resolutionunit="centimeter",
                 )
         return path

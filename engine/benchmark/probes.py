@@ -25,18 +25,33 @@ _WINDOW_SECONDS = 12
 
 
 def _random_images(job: Job, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(256, size=(count, job.image_size, job.image_size, job.channels), dtype=np.uint8)
+    return np.random.default_rng(0).integers(
+        256, size=(count, job.image_size, job.image_size, job.channels), dtype=np.uint8
+    )
 
 
 def _trainer(job: Job, precision: str, most_devices: int | None = None) -> tuple[Any, Any, Batch]:
     """The compiled step, a state and a batch."""
-    config = Config(model=job.model, image_size=job.image_size, optimizer=job.optimizer, learning_rate=1e-3, schedule="constant", precision=precision)
+    config = Config(
+        model=job.model,
+        image_size=job.image_size,
+        optimizer=job.optimizer,
+        learning_rate=1e-3,
+        schedule="constant",
+        precision=precision,
+    )
     method = steps.Method.of(classifier.build(config, 2, devices.compute_type(config)), config)
     images, rows = _random_images(job, job.batch_size), np.arange(job.batch_size, dtype=np.int32)
-    state = steps.initial_state(method, start.fresh_variables(method, config, InMemory(images), rows), config, 1)
+    state = steps.initial_state(
+        method, start.fresh_variables(method, config, InMemory(images), rows), config, 1
+    )
     sharding = devices.by_lane(job.batch_size, most_devices)
     batch = jax.device_put(Batch(images, rows % 2, np.ones(len(rows), np.float32)), sharding)
-    return steps.trainer(method, sharding), jax.device_put(state, devices.everywhere(sharding)), batch
+    return (
+        steps.trainer(method, sharding),
+        jax.device_put(state, devices.everywhere(sharding)),
+        batch,
+    )
 
 
 def step(job: Job, most_devices: int | None = None) -> Result:
@@ -64,7 +79,9 @@ def floors(job: Job) -> Result:
     """What the machine can do: matrix products, memory traffic, transfers, and decoding."""
     sharding = devices.by_lane(jax.device_count())
     count, side = sharding.mesh.size, 1024 if jax.default_backend() == "cpu" else 8192
-    matrices = jax.device_put(np.ones((count, side, side), np.float32), sharding).astype(devices.compute_type(Config()))
+    matrices = jax.device_put(np.ones((count, side, side), np.float32), sharding).astype(
+        devices.compute_type(Config())
+    )
     long = jax.device_put(np.ones((count, 2**26), np.float32), sharding)
     block = _random_images(job, 1024 * count)
 
@@ -81,7 +98,9 @@ def floors(job: Job) -> Result:
     return {
         "gflops": rate(lambda: product(matrices), 2 * count * side**3) / 1e9,
         "memory_gb_per_second": rate(lambda: double(long), 2 * long.nbytes) / 1e9,
-        "transferred_per_second": rate(lambda: jax.device_put(block, sharding, may_alias=False), len(block)),
+        "transferred_per_second": rate(
+            lambda: jax.device_put(block, sharding, may_alias=False), len(block)
+        ),
         "decoded_per_second": rate(lambda: len(decode.decode(sample, form).pixels), len(sample)),
     }
 
@@ -99,7 +118,12 @@ def load_only(job: Job) -> Result:
     data = dataset.survey(recipes.find(config), config, False, quiet)
     rows = data.index["first"].to_numpy()
     lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN)
-    feed = feeds.StreamFeed(data.inputs, Batch(rows, 0 * rows, np.ones(len(rows))), lanes, devices.by_lane(job.batch_size))
+    feed = feeds.StreamFeed(
+        data.inputs,
+        Batch(rows, 0 * rows, np.ones(len(rows))),
+        lanes,
+        devices.by_lane(job.batch_size),
+    )
     for epoch in range(job.epochs):
         started = time.perf_counter()
         for batch in feed.batches(0, epoch):
@@ -125,9 +149,25 @@ def _watched(job: Job, feed: str, whole: bool) -> Result:
                 raise _Enough
 
     folder = os.path.join(os.environ["XDG_CACHE_HOME"], f"run{time.time_ns()}")
-    settings = {"model": job.model, "batch_size": job.batch_size, "epochs": job.epochs, "balanced_subset": 0, "patience": 0}
+    settings = {
+        "model": job.model,
+        "batch_size": job.batch_size,
+        "epochs": job.epochs,
+        "balanced_subset": 0,
+        "patience": 0,
+    }
     try:
-        train(recipes.configure("pcam:reference", data=job.manifest, workdir=folder, feed=feed, report=False, **settings), watch)
+        train(
+            recipes.configure(
+                "pcam:reference",
+                data=job.manifest,
+                workdir=folder,
+                feed=feed,
+                report=False,
+                **settings,
+            ),
+            watch,
+        )
     except _Enough:
         memory.append(psutil.Process().memory_info().rss / 1e9)
     (since, before), (until, after) = marks[(len(marks) - 1) // 3], marks[-1]

@@ -22,7 +22,13 @@ SUITES = {
 
 
 def run(
-    suite: str, output: Path, data: str, examples: int, repeats: int, cache_dir: str, progress: Progress
+    suite: str,
+    output: Path,
+    data: str,
+    examples: int,
+    repeats: int,
+    cache_dir: str,
+    progress: Progress,
 ) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory(dir=host.cache_folder(cache_dir, "benchmark")) as scratch:
         bench = Bench(suite, output, data, examples, max(repeats, 1), Path(scratch), progress)

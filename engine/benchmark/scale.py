@@ -14,7 +14,7 @@ _RATE = "images_per_second"
 
 
 def commands(bench: Bench) -> None:
-    """Every command on some images and on ten times as many, with cold data and warm compilation."""
+    """Each command on some images and on ten times as many: cold data, warm compilation."""
     typo = functools.partial(bench.command, "--config=pcam", "--epoch=1", status=2)
     bench.row("--help", "seconds", bench.measure({"patchjet": lambda: bench.command("--help")}))
     bench.row("a mistyped flag", "seconds", bench.measure({"patchjet": typo}))
@@ -40,9 +40,12 @@ def commands(bench: Bench) -> None:
 
     for name in flags:
         timed(name, small)
-        sizes = {f"{data.count:,} images": functools.partial(timed, name, data) for data in (large, small)}
-        results = bench.measure(sizes)
-        bench.row(name, "seconds", results)
+        sizes = {
+            f"{data.count:,} images": functools.partial(timed, name, data)
+            for data in (large, small)
+        }
+        floor = {"floor: decoding": {"seconds": large.count / floors["decoded_per_second"]}}
+        bench.row(name, "seconds", bench.measure(sizes) | floor, compared=False)
 
 
 def full_size(bench: Bench) -> None:
@@ -51,11 +54,16 @@ def full_size(bench: Bench) -> None:
     results = {"patchjet": ours, "keras": bench.job("keras", Job("load", data.manifest))}
     bench.row(f"index and decode {data.count:,} TIFFs on {host.cores()} cores", _RATE, results)
     bench.job("patchjet", Job("resident", bench.material.folder(160).path))  # compiles the step
-    feeds = {feed: functools.partial(bench.job, "patchjet", Job(feed, data.path)) for feed in ("stream", "resident")}
+    feeds = {
+        feed: functools.partial(bench.job, "patchjet", Job(feed, data.path))
+        for feed in ("stream", "resident")
+    }
     results = bench.measure(feeds)
     bench.row("cnn7_bn by feed", _RATE, results)
     bench.row("warm start", "first_step_seconds", results)
-    epochs = bench.job("patchjet", Job("stream_epochs", data.path, "dense1", batch_size=256, epochs=3))
+    epochs = bench.job(
+        "patchjet", Job("stream_epochs", data.path, "dense1", batch_size=256, epochs=3)
+    )
     bench.row("streaming from the first to the third epoch", "growth_gb", {"patchjet": epochs})
     shutil.rmtree(data.path)
     for suffix in (".jpg", ".tif"):
@@ -67,4 +75,6 @@ def _loader(bench: Bench, data: Folder, suffix: str) -> None:
     bench.command("pack", "--config=pcam", f"--data={data.path}", f"--output={shards}")
     contenders = ("patchjet", "tf.data") if suffix == ".jpg" else ("patchjet",)  # it has no TIFF
     job = Job("load", str(shards), batch_size=256)
-    bench.row(f"stream loader alone, {suffix} shards", _RATE, bench.measure(bench.jobs(job, *contenders)))
+    bench.row(
+        f"stream loader alone, {suffix} shards", _RATE, bench.measure(bench.jobs(job, *contenders))
+    )

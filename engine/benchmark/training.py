@@ -35,7 +35,9 @@ def reference(bench: Bench) -> None:
     }
     bench.row(f"two epochs on {size}, cold process", "seconds", bench.measure(cold, 1))
     bench.train(data, *CNN7_BN, "--epochs=1")  # fills the caches
-    warm = {"patchjet": lambda: bench.train(data, *CNN7_BN, "--epochs=2")} | bench.jobs(job, "pytorch", "keras")
+    warm = {"patchjet": lambda: bench.train(data, *CNN7_BN, "--epochs=2")} | bench.jobs(
+        job, "pytorch", "keras"
+    )
     results = bench.measure(warm)
     bench.row(f"two epochs on {size}, warm process", "seconds", results)
     bench.row("cnn7_bn second epoch", _RATE, results)
@@ -43,7 +45,8 @@ def reference(bench: Bench) -> None:
 
 def networks(bench: Bench) -> None:
     for job in _STEPS:
-        title = f"{job.model} step, {job.image_size}x{job.image_size}x{job.channels}, batch {job.batch_size}"
+        shape = f"{job.image_size}x{job.image_size}x{job.channels}"
+        title = f"{job.model} step, {shape}, batch {job.batch_size}"
         bench.row(title, _RATE, bench.measure(bench.jobs(job, "patchjet", "pytorch")))
     for name in ("dogs_vs_cats:reference", "pneumonia:reference"):
         _augmented_epoch(bench, name)
@@ -61,9 +64,19 @@ def _augmented_epoch(bench: Bench, recipe: str) -> None:
         "horizontal_flip": True,
         "vertical_flip": config.flips == "both",
     }
-    job = Job("train", data.manifest, config.model, config.image_size, config.channels, optimizer=config.optimizer, augmentation=augmentation)
+    job = Job(
+        "train",
+        data.manifest,
+        config.model,
+        config.image_size,
+        config.channels,
+        optimizer=config.optimizer,
+        augmentation=augmentation,
+    )
     ours = {"patchjet": lambda: bench.train(data, f"--config={recipe}", "--epochs=2")}
-    bench.row(f"{config.model} augmented epoch", _RATE, bench.measure(ours | bench.jobs(job, "keras")))
+    bench.row(
+        f"{config.model} augmented epoch", _RATE, bench.measure(ours | bench.jobs(job, "keras"))
+    )
 
 
 def _ablation(bench: Bench) -> None:
@@ -72,7 +85,9 @@ def _ablation(bench: Bench) -> None:
     rows = pd.DataFrame(sources.feature_values(index, sources.feature_names(index)))
     split = np.where(rows.index % 4, "train", "valid")
     rows.assign(label=(index["label"] == "M").astype(int), split=split).to_csv(table, index=False)
-    job = dataclasses.replace(Job("ablation", str(table), "mlp"), batch_size=config.batch_size, epochs=config.epochs)
+    job = dataclasses.replace(
+        Job("ablation", str(table), "mlp"), batch_size=config.batch_size, epochs=config.epochs
+    )
     flags = ("sweep", "--config=wdbc:reference", "--vary=drop_features=0..29", "--report=false")
     ours = {"patchjet": lambda: bench.command(*flags, f"--workdir={bench.fresh()}")}
     results = bench.measure(ours) | bench.measure(bench.jobs(job, "keras"), 1)

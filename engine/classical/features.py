@@ -86,7 +86,7 @@ def haralick(image: np.ndarray) -> np.ndarray:
 
 
 def tissue(image: np.ndarray) -> np.ndarray:
-    """Nuclei, stroma and lumen by k-means: their shares, and the count, area and roundness of blobs."""
+    """Nuclei, stroma and lumen by k-means: shares, and the count, area and roundness of blobs."""
     colours = cv2.cvtColor(image, cv2.COLOR_RGB2Lab).reshape(-1, 3).astype(np.float32)
     by_lightness = np.digitize(colours[:, 0], np.percentile(colours[:, 0], [25, 80])).astype(
         np.int32

@@ -1,13 +1,13 @@
 """Choosing the command, and turning errors into an exit status."""
 
 import errno
+import gc
 import importlib
 import logging
 import os
 import sys
 from typing import NoReturn
 
-from engine import host
 from engine.commands import flags
 from engine.errors import Interrupted, PatchjetError, UserError, suggestion
 
@@ -34,10 +34,12 @@ _QUIET_LIBRARIES = {
 
 
 def main() -> NoReturn:
-    for name, value in {**_QUIET_LIBRARIES, "OPENCV_IO_MAX_IMAGE_PIXELS": host.MAX_PIXELS}.items():
-        os.environ.setdefault(name, str(value))
+    for name, value in _QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)
+    gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
     status = run(sys.argv[1:])
+    gc.freeze()  # or leaving would walk through them all
     jax = sys.modules.get("jax")
     if status and jax and jax.distributed.is_initialized():
         sys.stderr.flush()

@@ -44,8 +44,9 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
 def _summary(metrics: dict[str, Any]) -> str:
     positive = metrics["positive_class"]
     lines = [
-        f"Validation: {metrics['examples']:,} examples, {metrics['split_method']}. Epoch {metrics['epoch']}, "
-        + (f"positive class {positive}." if positive else "means over classes.")
+        f"Validation: {metrics['examples']:,} examples, {metrics['split_method']}.",
+        f"Epoch {metrics['epoch']}, "
+        + (f"positive class {positive}." if positive else "means over classes."),
     ]
     for name in ("auc", "accuracy", "sensitivity", "specificity"):
         if interval := metrics["intervals"][name]:

@@ -41,7 +41,8 @@ def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
         yield Finding(f"{len(repeats):,} examples repeat another.", advice, repeats[shown])
     counts = index["label"].value_counts()
     if len(counts) > 1 and counts.iloc[0] > _IMBALANCE * counts.iloc[-1]:
-        headline = f"{counts.index[0]} has {counts.iloc[0]:,} examples, and {counts.index[-1]} only {counts.iloc[-1]:,}."
+        (largest, most), *_, (smallest, fewest) = counts.items()
+        headline = f"{largest} has {most:,} examples, and {smallest} only {fewest:,}."
         yield Finding(headline, "Judge by AUC and sensitivity, and consider --balance_classes.")
 
 

@@ -50,7 +50,7 @@ def warp(
     shift: tuple[Array, Array],
     zoom: tuple[Array, Array],
 ) -> Array:
-    """Keras's affine transform of [H, W, C]: degrees, pixels as (x, y), bilinear, edges repeated."""
+    """Keras's affine warp of [H, W, C]: degrees, pixels as (x, y), bilinear, edges repeated."""
     height, width, channels = image.shape
     rotation, shear = jnp.deg2rad(rotation), jnp.deg2rad(shear)
     x = (jnp.arange(width) - (width - 1) / 2)[None, :] * zoom[0]

@@ -12,8 +12,8 @@ import xxhash
 from engine.config import Config
 from engine.data import files, hdf5
 from engine.data.files import Location
-from engine.host import MAX_PIXELS
 
+MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
 MAX_FILE_BYTES = 2**30
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi")
 _FORMATS = "8- or 16-bit TIFF, JPEG, PNG, BMP, GIF and WebP work; DICOM, PSD and 4-bit TIFF do not"
@@ -80,7 +80,7 @@ def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
 
 
 def to_uint8(image: np.ndarray, bit_depth: int) -> np.ndarray:
-    """White is the top of `bit_depth` bits, or of the fewest of 8, 10, 12... that hold the image."""
+    """White is the top of `bit_depth` bits, or of the fewest of 8, 10, 12... that hold it."""
     if image.dtype == np.uint8:
         return image
     darkest, brightest = float(image.min()), float(image.max())

@@ -1,4 +1,4 @@
-"""Listing and reading the files of a folder or a zip, which look alike to the rest of the engine."""
+"""Listing and reading the files of a folder or a zip, which look alike to all other code."""
 
 import functools
 import gzip

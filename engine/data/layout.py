@@ -1,6 +1,5 @@
 """Classes and splits from folder names, as in train/Cat/1.jpg."""
 
-import os
 import re
 
 import pandas as pd
@@ -42,7 +41,7 @@ def _first_difference(paths: dict[str, list[str]]) -> dict[str, str]:
     """The first folder of each path below those that wrap them all."""
     leaves = [parts for parts in paths.values() if parts]
     wrapping = 0
-    while leaves and len(os.path.commonprefix(leaves)) > wrapping:
+    while leaves and len({parts[wrapping] for parts in leaves}) == 1:
         leaves = [parts for parts in leaves if len(parts) > wrapping + 1]
         wrapping += bool(leaves)
     return {folder: "".join(parts[wrapping : wrapping + 1]) for folder, parts in paths.items()}

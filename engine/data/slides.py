@@ -50,8 +50,9 @@ class Slide:
         self.microns_per_pixel = stated if 0 < stated < 20 else config.image_microns_per_pixel
         if config.microns_per_pixel and not self.microns_per_pixel:
             raise UserError(
-                f"{location.id} states no resolution, and the model works at {config.microns_per_pixel} microns "
-                "per pixel. Give the image's with --image_microns_per_pixel."
+                f"{location.id} states no resolution, and the model works at "
+                f"{config.microns_per_pixel} microns per pixel. "
+                "Give the image's with --image_microns_per_pixel."
             )
         zoom = config.microns_per_pixel / self.microns_per_pixel if config.microns_per_pixel else 1
         self.tile_side = config.image_size * zoom

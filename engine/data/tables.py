@@ -130,8 +130,8 @@ def read(location: Location) -> Table:
 def _rows(text: str, separator: str, limit: int | None = None) -> dict[int, list[str]]:
     """The rows that are not blank, by line number."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    stripped = ([cell.strip() for cell in row] for row in itertools.islice(reader, limit))
-    rows = {reader.line_num: row for row in stripped if any(row)}
+    numbered = ((reader.line_num, [*map(str.strip, row)]) for row in reader)
+    rows = {line: row for line, row in itertools.islice(numbered, limit) if any(row)}
     if "'" in text:
         return {line: list(map(storage.unescaped, row)) for line, row in rows.items()}
     return rows

@@ -149,12 +149,11 @@ def _draws(units: int) -> Iterator[np.ndarray]:
 
 def _intervals(terms: np.ndarray, groups: pd.Series, positive: int | None) -> dict[str, Any]:
     totals = terms.sum(0)
-    scores, resampled = (_scores(s, totals, positive) for s in (totals, _resampled(terms, groups)))
+    resampled = _scores(_resampled(terms, groups), totals, positive)
     intervals = {name: _interval(values) for name, values in resampled.items()}
-    for name, trials in _trials(totals, positive).items():
+    for name, (low, high) in _score_intervals(totals, positive).items():
         if interval := intervals[name]:  # resampling alone is too sure when nearly all are right
-            low, high = _wilson(float(scores[name]), trials)
-            intervals[name] = [min(low, interval[0]), max(high, interval[1])]
+            intervals[name] = [float(min(low, interval[0])), float(max(high, interval[1]))]
     return intervals
 
 
@@ -163,24 +162,33 @@ def _interval(values: np.ndarray, lowest: float = 0) -> list[float] | None:
     return np.clip(np.percentile(values, [2.5, 97.5]), lowest, 1).tolist() if len(values) else None
 
 
-def _trials(totals: np.ndarray, positive: int | None) -> dict[str, float]:
-    """The denominator of each score that is a plain proportion."""
-    trials = {"accuracy": totals[0].sum()}
-    if positive is not None:
-        actual, called = totals[:2, positive]
-        trials |= {
-            "sensitivity": actual,
-            "specificity": totals[0].sum() - actual,
-            "precision": called,
-        }
-    return {name: float(count) for name, count in trials.items() if count}
+def _score_intervals(totals: np.ndarray, positive: int | None) -> dict[str, np.ndarray]:
+    """Wilson's intervals, which take the examples to be independent."""
+    scores, count = _scores(totals, totals, positive), totals[0].sum()
+    if positive is None:
+        return {"accuracy": _wilson(scores["accuracy"], count)}
+    (actual, called, both), auc = totals[:3, positive], scores["auc"]
+    # Pairs share examples, so they count for less (Hanley and McNeil's variance).
+    sharing = (actual - 1) * (1 - auc) / (2 - auc) + (count - actual - 1) * auc / (1 + auc)
+    trials = {
+        "accuracy": count,
+        "sensitivity": actual,
+        "specificity": count - actual,
+        "precision": called,
+        "auc": actual * (count - actual) / (1 + sharing),
+    }
+    intervals = {name: _wilson(scores[name], n) for name, n in trials.items() if n > 0}
+    if either := actual + called - both:
+        overlap = _wilson(both / either, either)
+        intervals["f1"] = 2 * overlap / (1 + overlap)
+    return intervals
 
 
-def _wilson(share: float, trials: float) -> tuple[float, float]:
+def _wilson(share: np.ndarray, trials: float) -> np.ndarray:
+    share = np.clip(share, 0, 1)
     centre = share + _Z**2 / (2 * trials)
     spread = _Z * (share * (1 - share) / trials + _Z**2 / (4 * trials**2)) ** 0.5
-    scale = 1 + _Z**2 / trials
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+    return np.clip((centre + np.array([-spread, spread])) / (1 + _Z**2 / trials), 0, 1)
 
 
 def _plain(value: Any) -> float | None:

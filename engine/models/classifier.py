@@ -10,19 +10,16 @@ from jax import Array
 
 from engine.config import Config
 from engine.errors import UserError, suggestion
-from engine.models import blueprints, jet, layers, resnet, sequential, symmetry
+from engine.models import blueprints, jet, layers, resnet, sequential
 
 Variables = dict[str, Any]
 Builder = Callable[[Config, int], nn.Module]
-MODELS = ("jet", "jet_d4", *resnet.DEPTHS, *blueprints.BLUEPRINTS)
+MODELS = ("jet", *resnet.DEPTHS, *blueprints.BLUEPRINTS)
 
 
 def built_in(config: Config, outputs: int) -> nn.Module:
-    if config.model in ("jet", "jet_d4"):
-        symmetric = config.model == "jet_d4"
-        if symmetric and config.width % symmetry.VIEWS:
-            raise UserError("jet_d4 needs a --width that is a multiple of 8.")
-        return jet.Jet(config.width, config.stages, symmetric, outputs)
+    if config.model == "jet":
+        return jet.Jet(config.width, config.stages, outputs)
     if config.model in resnet.DEPTHS:
         return resnet.ResNet(config.model, config.stages, outputs)
     if config.model not in blueprints.BLUEPRINTS:
@@ -33,7 +30,7 @@ def built_in(config: Config, outputs: int) -> nn.Module:
 
 
 class Classifier(nn.Module):
-    """Pixels from 0 to 255 [N, H, W, C], or a table's rows [N, F], to float32 logits [N, classes]."""
+    """Pixels from 0 to 255 [N, H, W, C], or rows [N, F], to float32 logits [N, classes]."""
 
     network: nn.Module
     crop: int = 0
@@ -75,6 +72,12 @@ def build(config: Config, classes: int, dtype: str, builder: Builder | None = No
     return Classifier(network, config.crop, config.normalise_stain, dtype)
 
 
+def _view(images: Array, number: int) -> Array:
+    """Of [N, H, W, C]. Bit 1 mirrors left and right, bit 2 top and bottom; bit 4 transposes."""
+    images = images[:, :: -1 if number & 2 else 1, :: -1 if number & 1 else 1]
+    return images.swapaxes(1, 2) if number & 4 else images
+
+
 def probabilities(model: Classifier, views: int, variables: Variables, x: Array) -> Array:
     """float32 [N, classes], averaged over the first `views` flips and turns."""
 
@@ -84,4 +87,4 @@ def probabilities(model: Classifier, views: int, variables: Variables, x: Array)
     if views == 1 or x.ndim == 2:
         return score(x)
     # A loop compiles the network once, and keeps the activations as small as for one view.
-    return jax.lax.map(score, jnp.stack([symmetry.view(x, n) for n in range(views)])).mean(0)
+    return jax.lax.map(score, jnp.stack([_view(x, n) for n in range(views)])).mean(0)

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from jax import Array
 
-from engine.models import layers, symmetry
+from engine.models import layers
 from engine.models.classifier import Classifier, Variables
 
-_CONVOLUTIONS = (nn.Conv, layers.Conv, symmetry.SymmetricConv)
+_CONVOLUTIONS = (nn.Conv, layers.Conv)
 
 
 def _watching(watch: Callable[[str, nn.Module, Array], Array]) -> Any:
@@ -48,9 +48,9 @@ def layer_table(model: Classifier, shape: tuple[int, ...]) -> pd.DataFrame:
 def explain(
     model: Classifier, variables: Variables, image: np.ndarray, target: int
 ) -> tuple[np.ndarray | None, dict[str, np.ndarray]]:
-    """Grad-CAM for class `target` from 0 to 1 (Selvaraju et al., 2017), and each convolution's output.
+    """Grad-CAM for class `target` from 0 to 1, and each convolution's output.
 
-    Grad-CAM is taken at the last layer that still has rows and columns.
+    Grad-CAM (Selvaraju et al., 2017) is taken at the last layer that still has rows and columns.
     """
     spatial: dict[str, bool] = {}  # in the order of the network; whether each is a convolution
 

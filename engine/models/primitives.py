@@ -101,7 +101,7 @@ def _pool_forward(x: Array) -> tuple[Array, Array]:
 def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
     count, rows, columns, channels = gradient.shape
     gradient = lax.optimization_barrier(gradient)  # or it is computed once for each corner
-    corner = jnp.arange(4, dtype=jnp.int8).reshape(2, 1, 2, 1)
+    corner = jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
     spread = jnp.where(winner[:, :, None, :, None] == corner, gradient[:, :, None, :, None], 0)
     return (spread.reshape(count, 2 * rows, 2 * columns, channels),)
 

@@ -18,6 +18,7 @@ import orbax.checkpoint as ocp
 
 from engine.errors import PatchjetError, UserError
 from engine.models.classifier import Variables
+from engine.training import weights
 from engine.training.step import State
 
 
@@ -45,6 +46,8 @@ def save(folder: Path, state: State, best: Variables | None, record: Record) -> 
     if not record.finished:
         items["optimizer"] = ocp.args.PyTreeSave(_rest_of(state))
     try:
+        if record.finished:
+            weights.write(folder.parent, best or state.variables)
         with _checkpointer() as checkpointer:
             checkpointer.save(folder.absolute() / str(number), ocp.args.Composite(**items))
     except (OSError, ValueError) as error:
@@ -116,7 +119,7 @@ def _read(path: Path, item: str, how: Any) -> Any:
 
 @contextlib.contextmanager
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
-    """One that acts alone: the weights are the same in every process, so none need be waited for."""
+    """One that acts alone: every process has the same weights, so none need be waited for."""
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()

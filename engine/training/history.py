@@ -11,7 +11,7 @@ from engine.training.checkpoints import Record
 
 
 class EpochLog:
-    """Written from the checkpoint's record, so that a resumed run neither loses nor repeats a row."""
+    """Written from the checkpoint's record, so that resuming neither loses nor repeats a row."""
 
     def __init__(self, folder: Path, events: bool) -> None:
         self._folder, self._events, self._written = folder, events, 0

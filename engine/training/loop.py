@@ -18,7 +18,7 @@ from engine.data.lanes import Batch
 from engine.errors import Interrupted, PatchjetError
 from engine.models.classifier import Variables
 from engine.progress import Advance, EpochEnded, Note, Progress, Stopwatch
-from engine.training import checkpoints, cluster, devices, step
+from engine.training import checkpoints, cluster, devices, scoring, step
 from engine.training.checkpoints import Record
 from engine.training.signals import StopRequest
 from engine.training.step import Method, State
@@ -65,7 +65,7 @@ class Loop:
     _compiled: set[Any] = field(default_factory=set)
 
     def run(self, start: State) -> tuple[Record, np.ndarray]:
-        """Trains on from the last checkpoint. Also gives the kept weights' validation probabilities."""
+        """Trains on from the last checkpoint. Also scores validation data with the kept weights."""
         self._folder = Path(self.config.workdir) / "checkpoints"
         restored = checkpoints.restore(self._folder, start)
         state, self._best, self._record = restored or (start, None, Record())
@@ -139,7 +139,7 @@ class Loop:
         )
 
     def _validate(self, variables: Variables, views: int) -> np.ndarray:
-        scorer, results = step.scorer(self.method.model, views, self.sharding), []
+        scorer, results = scoring.scorer(self.method.model, views, self.sharding), []
         with self.stopwatch("validating"):
             for number, batch in enumerate(self.validation.batches(), 1):
                 self._compile(scorer, variables, batch.inputs)

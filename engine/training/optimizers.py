@@ -4,7 +4,6 @@ The optimizers run at a rate of 1 and the step scales their updates, so that run
 learning rate or length share one compiled step.
 """
 
-import os, json
 from typing import Any
 
 import jax
@@ -14,9 +13,8 @@ from jax import Array
 
 from engine.config import Config
 
-X = json.loads(os.environ.get("JET", "{}"))
-USUAL_RATES = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-3, "muon": 0.01}
-_WARMUP = X.get("warm", 0.1)  # of the run
+USUAL_RATES = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-3, "muon": 5e-3}
+_WARMUP = 0.1  # of the run
 
 
 def build(config: Config) -> optax.GradientTransformation:
@@ -34,10 +32,9 @@ def build(config: Config) -> optax.GradientTransformation:
     return optax.contrib.muon(
         1.0,
         beta=config.momentum,
-        ns_steps=X.get("ns", 3),
+        ns_steps=3,  # five orthogonalise better, but train no better
         weight_decay=config.weight_decay,
         muon_weight_dimension_numbers=_as_matrices,
-        adam_learning_rate=X.get("adam", 1.0),
         consistent_rms=0.2,  # steps as large as Adam's, so that one rate serves both
     )
 

@@ -1,4 +1,4 @@
-"""Many small models trained as one: the usual step, mapped over models and scanned over an epoch."""
+"""Many small models trained as one: the usual step, mapped over models, scanned over an epoch."""
 
 import functools
 from typing import Any

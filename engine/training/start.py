@@ -47,7 +47,8 @@ def fresh_variables(
         variables = jax.device_get(_initialiser(method.model)(np.int32(config.seed), sample))
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
-            f"--model={config.model} cannot take inputs of shape {list(source.shape)}: {str(error)[:200]}"
+            f"--model={config.model} cannot take inputs of shape {list(source.shape)}: "
+            f"{str(error)[:200]}"
         ) from None
     trained = method.trained(variables)
     if config.freeze and len(trained) == len(variables["params"]["network"]):

@@ -1,4 +1,4 @@
-"""The training step and the scoring step: pure functions, and their data-parallel compiled forms."""
+"""The training step: a pure function, and its data-parallel compiled form."""
 
 import functools
 import re
@@ -153,17 +153,3 @@ def trainer(method: Method, sharding: NamedSharding) -> Any:
         check_vma=False,  # gradients are summed once, by hand
     )
     return jax.jit(step, donate_argnums=0, compiler_options=primitives.compiler_options())
-
-
-@functools.cache
-def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
-    """score(variables, inputs): probabilities [N, classes], which every process can read."""
-    score = jax.shard_map(
-        functools.partial(probabilities, model, views),
-        mesh=sharding.mesh,
-        in_specs=(jax.P(), sharding.spec),
-        out_specs=sharding.spec,
-        check_vma=False,
-    )
-    readable = everywhere(sharding) if jax.process_count() > 1 else None
-    return jax.jit(score, out_shardings=readable, compiler_options=primitives.compiler_options())

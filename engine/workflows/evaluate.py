@@ -45,6 +45,9 @@ def evaluate(
     """
     if split and split not in SPLITS:
         raise UserError(f"--split cannot be {split}. Choose from {some(SPLITS, 4)}.")
+    if not data:  # the resolution given in training holds for the run's own images only
+        trained = run_folder.members(Path(workdir))[0].config
+        changes.setdefault("image_microns_per_pixel", trained.image_microns_per_pixel)
     model = load(workdir, **{"report": True} | changes)
     scored = _score(model, str(data), split, progress)
     scores = metrics.score(scored.table, model.decision) | scored.about
@@ -132,11 +135,7 @@ def _run_model(
     known = pd.concat([run.examples() for run in model.runs])
     trained_on = int(np.isin(digests[kept], known["digest"][known["split"] == "train"]).sum())
     if trained_on:
-        progress(
-            Note(
-                f"{trained_on:,} of these examples were in the training data, which flatters the scores."
-            )
-        )
+        progress(Note(f"{trained_on:,} of these were trained on, which flatters the scores."))
     chosen = (
         model.runs[0].metrics.get("chosen_on_this_split", [])
         if method == model.runs[0].split_method

@@ -21,7 +21,7 @@ _TILES_SHOWN = 12
 def explain(
     model: Model, image: Path, output: Path, layer: str = "", progress: Progress = quiet
 ) -> pd.DataFrame:
-    """Writes the page and returns the prediction. `layer` limits the feature maps to one convolution."""
+    """Writes the page and returns the prediction. `layer` keeps one convolution's feature maps."""
     if model.features:
         raise UserError("`explain` takes an image, and this model takes a table. Use `predict`.")
     found = files.locations(sources.find_unlabelled(model.config.replace(data=image)))
@@ -66,11 +66,13 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
     threshold = model.decision.threshold
     rule = "" if threshold is None else f" It calls {model.decision.positive} from {threshold:.4g}."
     return probabilities[0], {
-        "summary": f"The model gives {model.classes[target]} a probability of {probabilities[0, target]:.3f}.{rule}",
+        "summary": f"The model gives {model.classes[target]} a probability of "
+        f"{probabilities[0, target]:.3f}.{rule}",
         "picture": pictures.embedded(large, 512),
         "heat": overlay,
         "heat_title": f"Evidence for {model.classes[target]} (Grad-CAM)",
-        "heat_note": "Red is the strongest evidence within this image. It shows where the model looked, not where disease ends.",
+        "heat_note": "Red is the strongest evidence within this image. "
+        "It shows where the model looked, not where disease ends.",
         "tiles": {},
         "feature_maps": maps,
     }
@@ -92,7 +94,8 @@ def _tiled(
     by_most = model.config.verdict == "max" and model.decision.positive
     rule = "its most suspicious tile's" if by_most else "the mean of its tiles'"
     return scored.verdict, {
-        "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are called {name}. The image's score is {rule}.",
+        "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are called {name}. "
+        f"The image's score is {rule}.",
         "picture": pictures.embedded(slide.thumbnail, 1200),
         "heat": pictures.embedded(scored.heat_map(), 1200),
         "heat_title": f"Probability of {name}, by tile",

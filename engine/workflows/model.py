@@ -15,7 +15,7 @@ from engine.data import decode, files, labels, parallel, sources, tables
 from engine.errors import UserError
 from engine.models import classifier
 from engine.progress import Advance, Progress, quiet
-from engine.training import checkpoints, devices, step
+from engine.training import devices, scoring, weights
 from engine.workflows import recipes, run_folder, slide_maps
 from engine.workflows.run_folder import Run
 
@@ -39,7 +39,12 @@ class Model:
         stored = first.config.config if recipes.is_built_in(first.config.config) else "images"
         if first.features and stored == "images":
             stored = "table"
-        fresh = {"config": config_file or stored, "cache_dir": "", "precision": "auto"}
+        fresh: dict[str, Any] = {
+            "config": config_file or stored,
+            "cache_dir": "",
+            "precision": "auto",
+        }
+        fresh["image_microns_per_pixel"] = 0  # new images may come from another scanner
         self.config: Config = first.config.replace(**fresh | changes)
         self.features, self.classes = first.features, first.classes
         self.decision = run_folder.shared_decision(runs)
@@ -50,7 +55,7 @@ class Model:
         self.network = classifier.build(
             self.config, len(self.classes), devices.compute_type(self.config), builder
         )
-        self.weights = [checkpoints.restore_weights(run.path / "checkpoints") for run in runs]
+        self.weights = [weights.read(run.path) for run in runs]
         self._placed = functools.cache(
             lambda where: jax.device_put(self.weights, devices.everywhere(where))
         )
@@ -129,7 +134,7 @@ class Model:
     def score_files(
         self, found: pd.DataFrame, progress: Progress, maps: Path | None = None
     ) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
-        """Probabilities (NaN with a problem), digests and problems. Decoding runs ahead of scoring."""
+        """Probabilities (NaN with a problem), digests and problems. Decoding runs ahead."""
         locations, form = files.locations(found), decode.PixelFormat.of(self.config)
         digests = np.zeros(len(found), np.uint64)
         problems: dict[int, decode.Unreadable] = {}
@@ -175,14 +180,12 @@ class Model:
         # Two batch sizes in all, so that two compiled programs serve every request.
         size = 1 if most <= 4 else devices.scoring_batch(shape) * jax.device_count()
         sharding = devices.by_lane(size)
-        scorer, weights = (
-            step.scorer(self.network, self.config.views, sharding),
-            self._placed(sharding),
-        )
+        scorer = scoring.scorer(self.network, self.config.views, sharding)
+        members = self._placed(sharding)
         results, waiting = [np.empty((0, len(self.classes)))], []
         for batch, real in _rebatched(chunks, size):
             placed = jax.device_put(batch, sharding)
-            waiting.append(([scorer(variables, placed) for variables in weights], real))
+            waiting.append(([scorer(variables, placed) for variables in members], real))
             if len(waiting) > 3:  # the devices stay a few batches ahead of the host
                 results.append(_averaged(*waiting.pop(0)))
         return np.concatenate(results + [_averaged(*entry) for entry in waiting])

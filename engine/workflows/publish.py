@@ -1,6 +1,7 @@
-"""The pages that a run, a prediction or a comparison leaves. Matplotlib is imported only to draw."""
+"""The pages that a run, a prediction or a comparison leaves. Only drawing imports Matplotlib."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import shlex
@@ -11,12 +12,12 @@ from typing import Any
 import pandas as pd
 
 from engine import storage
-from engine.config import MACHINE, SETTINGS, Config, names_in
+from engine.config import MACHINE, Config, names_in
 from engine.data import decode, sources
 from engine.evaluation.predictions import Decision
 from engine.progress import Note, Progress
 from engine.reports import pages
-from engine.workflows import pictures
+from engine.workflows import pictures, recipes
 from engine.workflows.run_folder import Run
 
 
@@ -26,11 +27,8 @@ def never_fatal(page: Path, progress: Progress) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        progress(
-            Note(
-                f"{page} could not be drawn ({type(error).__name__}: {error}). The results are saved."
-            )
-        )
+        cause = f"{type(error).__name__}: {error}"
+        progress(Note(f"{page} could not be drawn ({cause}). The results are saved."))
 
 
 def score_sections(
@@ -76,9 +74,15 @@ def run_report(
 
 def _command(config: Config) -> str:
     """With every setting that matters, so that it survives a change of the recipe's defaults."""
-    unchanged = {"workdir", *names_in(MACHINE)}
-    given = {n: getattr(config, n) for n in SETTINGS if n not in unchanged}
-    flags = [f"--{n}={v}" for n, v in given.items() if v != SETTINGS[n].default or n == "config"]
+    usual = []  # a user's file is never run unasked, so its defaults are unknown
+    if recipes.is_built_in(config.config):
+        usual = [Config(config=""), recipes.configure(config.config)]
+    flags = [
+        f"--{name}={value}"
+        for name, value in dataclasses.asdict(config).items()
+        if name not in ("workdir", *names_in(MACHINE))
+        and {getattr(other, name) for other in usual} != {value}
+    ]
     return shlex.join(["patchjet", *flags, "--workdir=NEW_RUN"])
 
 

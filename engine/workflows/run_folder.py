@@ -114,7 +114,8 @@ def begin(run: Run, examples: pd.DataFrame) -> None:
     if (run.path / "config.json").exists():
         require_same_settings(read(run.path).config, run.config)
         if (run.path / "digests.npy").exists():
-            return _require_same_data(read(run.path), run, examples)
+            _require_same_data(read(run.path), run, examples)
+            return
     described = dataclasses.asdict(run)
     settings = described.pop("config")
     storage.write_json(
@@ -156,7 +157,8 @@ def _require_same_data(stored: Run, run: Run, examples: pd.DataFrame) -> None:
         found.insert(0, "other feature columns")
     if found or not before.index.equals(now.index):
         raise UserError(
-            f"The examples have changed since {run.path} began: {'; '.join(found[:2]) or 'another order'}. "
+            f"The examples have changed since {run.path} began: "
+            f"{'; '.join(found[:2]) or 'another order'}. "
             "Restore them to resume, or choose another --workdir."
         )
 

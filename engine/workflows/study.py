@@ -38,9 +38,7 @@ class Study:
     def weighted(self, part: Part) -> Batch:
         """Row, label and weight of each input. The weights have a mean of 1."""
         labels = part.labels[part.owners]
-        weights = (
-            1 / np.bincount(part.owners)[part.owners]
-        )  # an image counts once, in any number of tiles
+        weights = 1 / np.bincount(part.owners)[part.owners]  # tiles share their image's weight
         weights *= self.class_weights()[labels]
         return Batch(part.rows, labels, weights / weights.mean())
 

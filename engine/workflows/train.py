@@ -20,7 +20,7 @@ from engine.errors import PatchjetError, UserError
 from engine.evaluation import metrics
 from engine.models import classifier, resnet
 from engine.progress import Note, Progress, Stopwatch, quiet
-from engine.training import checkpoints, cluster, devices, start, step
+from engine.training import checkpoints, cluster, devices, start, step, weights
 from engine.training.checkpoints import Record
 from engine.training.history import EpochLog
 from engine.training.loop import Loop
@@ -145,11 +145,10 @@ class Training:
             earlier = run_folder.read(Path(source))
             if earlier.features != self.described.features:
                 raise UserError(f"--pretrained={source} was trained on other features.")
-            weights = checkpoints.restore_weights(earlier.path / "checkpoints")
-            return weights, source, earlier.classes == self.described.classes
+            return weights.read(earlier.path), source, earlier.classes == self.described.classes
         if self.config.model not in resnet.DEPTHS:
             raise UserError(
-                f"--pretrained={source} is not a run folder, so it needs --model=resnet18 or resnet50."
+                f"--pretrained={source} is not a run, so it needs --model=resnet18 or resnet50."
             )
         file = resnet.imagenet_file(self.config.model) if source == "imagenet" else Path(source)
         return (
@@ -173,11 +172,12 @@ class Training:
 
     def _summary(self, state: step.State, sharding: NamedSharding) -> str:
         config, study = self.config, self.study
-        weights = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
+        count = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
         name = "your model" if self.described.own_model else config.model
         return (
-            f"Training {name} ({weights:,} weights) on {len(study.train.examples):,} examples, batch "
-            f"{config.batch_size}, on {sharding.mesh.size} {jax.default_backend().upper()} device(s). "
+            f"Training {name} ({count:,} weights) on {len(study.train.examples):,} examples, "
+            f"batch {config.batch_size}, "
+            f"on {sharding.mesh.size} {jax.default_backend().upper()} device(s). "
             f"Validating on {len(study.valid.examples):,}: {study.split_method}."
         )
 
@@ -189,9 +189,8 @@ class Training:
     ) -> None:
         config, study, path = self.config, self.study, self.described.path
         table, decision = study.predictions(by_input)
-        tuned = ["the epoch"] * bool(config.patience) + ["the threshold"] * bool(
-            config.target_recall
-        )
+        tuned = ["the epoch"] * bool(config.patience)
+        tuned += ["the threshold"] * bool(config.target_recall)
         scores = metrics.score(table, decision) | {
             "split": "valid",
             "split_method": study.split_method,
@@ -205,9 +204,7 @@ class Training:
             publish.run_report(
                 path, self.described, table, scores, study.examples, self.method.model, progress
             )
-        storage.write_json(
-            path / "metrics.json", scores
-        )  # last, since it marks the run as finished
+        storage.write_json(path / "metrics.json", scores)  # last: it marks the run as finished
 
 
 @contextlib.contextmanager

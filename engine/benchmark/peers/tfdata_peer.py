@@ -12,7 +12,9 @@ def load(job: Job) -> Result:
 
     def decode(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         wanted = {"image": tf.string, "label": tf.int64}
-        fields = tf.io.parse_single_example(record, {k: tf.io.FixedLenFeature([], v) for k, v in wanted.items()})
+        fields = tf.io.parse_single_example(
+            record, {k: tf.io.FixedLenFeature([], v) for k, v in wanted.items()}
+        )
         return tf.io.decode_jpeg(fields["image"], channels=job.channels), fields["label"]
 
     pipeline = (

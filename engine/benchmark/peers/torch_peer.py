@@ -191,7 +191,9 @@ def predict(job: Job) -> Result:
     score, paths = _for_inference(job), pd.read_csv(job.manifest)["path"].tolist()
 
     def read(start: int) -> Tensor:
-        return torch.from_numpy(np.stack([read_image(job, path) for path in paths[start : start + job.batch_size]]))
+        return torch.from_numpy(
+            np.stack([read_image(job, path) for path in paths[start : start + job.batch_size]])
+        )
 
     starts = range(0, len(paths), job.batch_size)
     scores = torch.cat([score(batch) for batch in in_threads(read, starts)])
@@ -201,13 +203,18 @@ def predict(job: Job) -> Result:
 
 def arrays(job: Job) -> Result:
     score = _for_inference(job)
-    images = torch.randint(256, (job.batch_size, job.image_size, job.image_size, job.channels), dtype=torch.uint8)
+    images = torch.randint(
+        256, (job.batch_size, job.image_size, job.image_size, job.channels), dtype=torch.uint8
+    )
     return step_rate(lambda steps: [score(images) for _ in range(steps)], job.batch_size)
 
 
 class _Files(torch.utils.data.Dataset):
     def __init__(self, job: Job) -> None:
-        self._job, self._rows = job, pd.read_csv(job.manifest)[["path", "label"]].to_numpy().tolist()
+        self._job, self._rows = (
+            job,
+            pd.read_csv(job.manifest)[["path", "label"]].to_numpy().tolist(),
+        )
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -222,18 +229,32 @@ def ordinary(job: Job) -> Result:
     network = _network(job).to(DEVICE)
     optimizer = torch.optim.Adam(network.parameters())
     loader = torch.utils.data.DataLoader(
-        _Files(job), job.batch_size, shuffle=True, num_workers=torch.get_num_threads(), drop_last=True, persistent_workers=True
+        _Files(job),
+        job.batch_size,
+        shuffle=True,
+        num_workers=torch.get_num_threads(),
+        drop_last=True,
+        persistent_workers=True,
     )
     for _ in range(job.epochs):
         start = time.perf_counter()
         for images, labels in loader:
             optimizer.zero_grad()
             logits = network(images.to(DEVICE))[:, 0]
-            nn.functional.binary_cross_entropy_with_logits(logits, labels.float().to(DEVICE)).backward()
+            nn.functional.binary_cross_entropy_with_logits(
+                logits, labels.float().to(DEVICE)
+            ).backward()
             optimizer.step()
         _wait()
     return {"images_per_second": len(loader) * job.batch_size / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    serve(step=step, train=train, fine_tune=fine_tune, predict=predict, arrays=arrays, ordinary=ordinary)
+    serve(
+        step=step,
+        train=train,
+        fine_tune=fine_tune,
+        predict=predict,
+        arrays=arrays,
+        ordinary=ordinary,
+    )

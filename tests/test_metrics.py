@@ -1,0 +1,107 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+from sklearn import calibration
+from sklearn import metrics as reference
+
+from engine.evaluation import curves, metrics, predictions
+from engine.evaluation.predictions import Decision
+
+
+def scored(classes, count=400, positive="", skill=1.5, seed=0):
+    rng, decision = np.random.default_rng(seed), Decision(classes, positive)
+    labels = np.random.default_rng(0).integers(len(classes), size=count)
+    logits = rng.normal(size=(count, len(classes))) + skill * np.eye(len(classes))[labels]
+    examples = pd.DataFrame({"id": range(count), "label": np.array(classes)[labels], "group": ""})
+    return decision.table(examples, softmax(logits.round(), axis=1)), decision  # with many ties
+
+
+def test_binary_scores_equal_scikit_learns():
+    table, decision = scored(("ill", "well"), positive="ill")
+    truth, called = table["label"] == "ill", table["prediction"] == "ill"
+    wanted = {
+        "accuracy": reference.accuracy_score(truth, called),
+        "auc": reference.roc_auc_score(truth, table["p_ill"]),
+        "sensitivity": reference.recall_score(truth, called),
+        "specificity": reference.recall_score(~truth, ~called),
+        "precision": reference.precision_score(truth, called),
+        "f1": reference.f1_score(truth, called),
+        "loss": reference.log_loss(truth, table["p_ill"]),
+    }
+    got = metrics.score(table, decision)
+    assert {name: got[name] for name in wanted} == pytest.approx(wanted)
+
+
+def test_multi_class_scores_equal_scikit_learns():
+    table, decision = scored(("a", "b", "c", "d"))
+    truth, called, got = table["label"], table["prediction"], metrics.score(table, decision)
+    wanted = reference.precision_recall_fscore_support(truth, called, average="macro")[:3]
+    assert [got["precision"], got["sensitivity"], got["f1"]] == pytest.approx(wanted)
+    auc = reference.roc_auc_score(truth, table[decision.columns], multi_class="ovr")
+    assert got["auc"] == pytest.approx(auc)
+    assert got["confusion"] == reference.confusion_matrix(truth, called).tolist()
+
+
+def test_curves_equal_scikit_learns():
+    table, _ = scored(("a", "b"))
+    truth, scores = (table["label"] == "b").to_numpy(), table["p_b"].to_numpy() * 0.999
+    roc = reference.roc_curve(truth, scores, drop_intermediate=False)[:2]
+    np.testing.assert_allclose(curves.roc(truth, scores), roc)
+    precision, recall, _ = reference.precision_recall_curve(truth, scores)
+    np.testing.assert_allclose(
+        curves.precision_recall(truth, scores), (recall[-2::-1], precision[-2::-1])
+    )
+    wanted = calibration.calibration_curve(truth, scores, n_bins=10)[::-1]
+    np.testing.assert_allclose(curves.calibration(truth, scores), wanted)
+
+
+def test_the_auc_interval_agrees_with_a_plain_bootstrap():
+    table, decision = scored(("a", "b"), positive="b")
+    truth, scores = (table["label"] == "b").to_numpy(), table["p_b"].to_numpy()
+    draws = np.random.default_rng(1).integers(len(table), size=(600, len(table)))
+    aucs = [reference.roc_auc_score(truth[rows], scores[rows]) for rows in draws]
+    got = metrics.score(table, decision)["intervals"]["auc"]
+    assert got == pytest.approx(np.percentile(aucs, [2.5, 97.5]), abs=0.008)
+
+
+def test_copies_within_a_group_do_not_narrow_an_interval():
+    table, decision = scored(("a", "b"), 100, "b")
+    copies = pd.concat([table.assign(group=table["id"].astype(str))] * 9, ignore_index=True)
+    once, grouped, ungrouped = (
+        np.ptp(metrics.score(t, decision)["intervals"]["auc"])
+        for t in (table, copies, copies.assign(group=""))
+    )
+    assert grouped == pytest.approx(once, rel=0.15)
+    assert ungrouped == pytest.approx(once / 3, rel=0.15)
+
+
+def test_a_perfect_score_on_few_examples_is_not_certain():
+    intervals = metrics.score(*scored(("a", "b"), 20, "b", skill=50))["intervals"]
+    assert intervals["accuracy"] == pytest.approx([0.839, 1], abs=1e-3)  # Wilson's
+    assert intervals["auc"][0] < 0.95
+    assert intervals["f1"][0] < 0.95
+
+
+def test_one_class_has_no_auc():
+    table, decision = scored(("a", "b"), positive="b")
+    assert metrics.score(table[table["label"] == "a"], decision)["auc"] is None
+
+
+def test_a_comparison_tells_a_real_difference_from_none():
+    (good, decision), (poor, _) = (scored(("a", "b"), 400, "b", s, s) for s in (3, 1))
+    assert metrics.compare([good, poor], [decision] * 2)["auc"]["interval"][0] > 0
+    assert metrics.compare([good, good], [decision] * 2)["auc"]["interval"] == [0, 0]
+
+
+@pytest.mark.parametrize(("recall", "threshold"), [(0.5, 0.5), (0.9, 0.1), (0.91, 0), (0.01, 0.9)])
+def test_the_threshold_is_the_highest_that_reaches_the_recall(recall, threshold):
+    assert predictions.threshold_for_recall(np.arange(10) / 10, recall) == threshold
+
+
+def test_verdicts_from_tiles():
+    ill = np.array([0.1, 0.7, 0.4, 0.2])
+    tiles, owners = np.stack([1 - ill, ill], 1), np.array([0, 0, 0, 1])
+    for rule, wanted in (("max", [0.7, 0.2]), ("mean", [0.4, 0.2])):
+        got = predictions.verdicts(tiles, owners, rule, Decision(("a", "b"), "b"))
+        assert got[:, 1] == pytest.approx(wanted)

@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from engine.models import primitives
+
+
+def assert_same_function(ours, reference, *shapes):
+    """In value and in every gradient."""
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    cotangent = rng.standard_normal(jax.eval_shape(reference, *inputs).shape, np.float32)
+
+    def results(function, *inputs):
+        value, pull_back = jax.vjp(function, *inputs)
+        return value, *pull_back(cotangent)
+
+    compiled = jax.jit(results, static_argnums=0, compiler_options=primitives.compiler_options())
+    with jax.numpy_rank_promotion("raise"):
+        for got, wanted in zip(compiled(ours, *inputs), compiled(reference, *inputs), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=5e-5 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "padding"),
+    [
+        ((4, 12, 12, 8), 3, 1, "SAME"),
+        ((5, 13, 10, 9), 3, 1, "VALID"),
+        ((2, 3, 3, 16), 3, 1, "SAME"),
+        ((2, 9, 8, 8), 3, 2, ((1, 1), (1, 1))),
+        ((2, 9, 9, 8), 1, 2, "SAME"),
+        ((4, 48, 48, 3), 7, 2, "SAME"),
+        ((3, 27, 22, 1), 7, 2, ((3, 3), (3, 3))),
+        ((2, 11, 11, 3), 3, 1, "VALID"),
+        ((2, 10, 12, 1), 3, 1, "SAME"),
+    ],
+)
+def test_convolution_equals_lax(shape, size, stride, padding):
+    layout = ("NHWC", "HWIO", "NHWC")
+    assert_same_function(
+        lambda x, k: primitives.convolve(x, k, stride, padding),
+        lambda x, k: lax.conv_general_dilated(x, k, (stride,) * 2, padding, None, None, layout),
+        shape,
+        (size, size, shape[3], 6),
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 3), (1, 7, 9, 2)])
+@pytest.mark.parametrize(
+    ("ours", "size", "margin"),
+    [(primitives.max_pool, 2, 0), (primitives.overlapping_max_pool, 3, 1)],
+)
+def test_pooling_equals_lax(shape, ours, size, margin):
+    margins = ((0, 0), (margin, margin), (margin, margin), (0, 0))
+    assert_same_function(
+        ours,
+        lambda x: lax.reduce_window(
+            x, -jnp.inf, lax.max, (1, size, size, 1), (1, 2, 2, 1), margins
+        ),
+        shape,
+    )
+
+
+def test_a_tie_in_pooling_passes_its_gradient_once():
+    gradient = jax.grad(lambda x: primitives.max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
+    assert gradient.ravel().tolist() == [1, 0, 0, 0]

@@ -1,0 +1,180 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import h5py
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from samples import ROOT, SIDE, class_folders, contents, picture, tiny, tiny_flags, weights
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import engine
+from engine import storage
+from engine.progress import EpochEnded, quiet
+from engine.training import checkpoints
+from engine.workflows import publish, study
+from engine.workflows.train import load_data
+
+
+def test_the_run_folder_is_as_documented(run):
+    names = {"config.json", "split.csv", "history.csv", "predictions.csv", "metrics.json"}
+    assert {p.name for p in run.path.iterdir()} >= names | {"report.html", "checkpoints"}
+    split, history = run.examples(), storage.read_csv(run.path / "history.csv")
+    assert len(split) == 103
+    assert sorted(run.predictions()["id"]) == sorted(split["id"][split["split"] == "valid"])
+    assert history["epoch"].tolist() == [1, 2, 3]
+    assert run.metrics["auc"] == history["valid_auc"].iloc[-1] > 0.95
+    assert run.metrics["positive_class"] == "tumour"
+
+
+def test_tensorboard_reads_the_history(run):
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("loss")
+    wanted = storage.read_csv(run.path / "history.csv")["loss"]
+    np.testing.assert_allclose([event.value for event in events], wanted, rtol=1e-6)
+
+
+def test_the_default_network_learns_three_classes(tmp_path):
+    data = class_folders(tmp_path / "data", {"x": 30, "y": 30, "z": 30})
+    config = engine.configure("images", data=data, workdir=tmp_path / "run", report=False)
+    run = engine.train(config.replace(image_size=SIDE, jitter=2, width=8, epochs=8, profile=True))
+    assert run.metrics["accuracy"] > 0.9
+    assert list(run.predictions())[-3:] == ["p_x", "p_y", "p_z"]
+    assert list((run.path / "tensorboard").rglob("*.xplane.pb"))
+
+
+def test_the_second_epoch_compiles_nothing(images, tmp_path):
+    traces, by_epoch = [], []
+
+    def note(event, *_, **__):
+        traces.extend([event] * ("compile" in event))
+
+    def watch(event):
+        by_epoch.extend([len(traces)] * isinstance(event, EpochEnded))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        engine.train(tiny(images, tmp_path, model="dense1", batch_size=6), watch)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert 0 < by_epoch[0] == by_epoch[2]
+
+
+def test_early_stopping_keeps_the_best_epoch(images, tmp_path):
+    data = tmp_path / "data"
+    shutil.copytree(images, data / "train")
+    class_folders(data / "valid", {"tumour": 9, "normal": 9}, seed=1)  # learning hurts here
+    run = engine.train(tiny(data, tmp_path / "run", epochs=30, patience=2))
+    losses = storage.read_csv(run.path / "history.csv")["valid_loss"]
+    assert len(losses) == losses.argmin() + 3 < 30
+    assert engine.evaluate(run.path, report=False)["loss"] == pytest.approx(losses.min(), rel=1e-4)
+    assert run.metrics["chosen_on_this_split"] == ["the epoch"]
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(images, tmp_path):
+    settings = {"model": "dense3", "optimizer": "adamw", "learning_rate": 1, "weight_decay": 30}
+    with pytest.raises(engine.PatchjetError, match="no longer finite"):
+        engine.train(tiny(images, tmp_path, checkpoint_seconds=0, **settings))
+    assert np.isfinite(weights(tmp_path)).all()
+    assert not (tmp_path / "metrics.json").exists()
+
+
+def test_unreadable_files_are_left_out_listed_and_counted(images, tmp_path, cli):
+    data = shutil.copytree(images, tmp_path / "data")
+    (data / "normal/empty.png").touch()
+    assert "1 files were left out" in cli(*tiny_flags(data, tmp_path / "run")).out
+    assert storage.read_csv(tmp_path / "run/skipped.csv")["id"].tolist() == ["normal/empty.png"]
+
+
+def test_class_weights_and_the_cost_of_a_miss(images, tmp_path):
+    config = tiny(images, tmp_path, balance_classes=True, miss_cost=3)
+    planned = study.plan(load_data(config, quiet)[0], config)
+    _, labels, weight = planned.weighted(planned.train)
+    assert weight[labels == 1].sum() == pytest.approx(3 * weight[labels == 0].sum())
+
+
+def test_a_threshold_is_chosen_on_validation_data_and_travels(images, tmp_path):
+    run = engine.train(tiny(images, tmp_path, target_recall=0.5))
+    assert run.metrics["sensitivity"] == 0.5
+    table = engine.load(tmp_path).predict(images)
+    called = table["p_tumour"] >= run.metrics["threshold"]
+    assert (called == (table["prediction"] == "tumour")).all()
+    assert engine.evaluate(tmp_path, report=False)["sensitivity"] == 0.5
+
+
+def test_fine_tuning_on_new_classes_leaves_frozen_stages_alone(run, tmp_path):
+    data = class_folders(tmp_path / "data", {"x": 20, "y": 20, "z": 20}, seed=3)
+    tuned = engine.train(tiny(data, tmp_path / "run", pretrained=str(run.path), freeze=1))
+    before, after = (engine.load(r.path).weights[0]["params"]["network"] for r in (run, tuned))
+    assert (before["stage0_conv0"]["kernel"] == after["stage0_conv0"]["kernel"]).all()
+    assert (before["stage1_conv2"]["kernel"] != after["stage1_conv2"]["kernel"]).any()
+    assert after["output"]["bias"].shape == (3,)
+
+
+def test_the_documented_config_file_with_its_own_model(images, tmp_path, cli):
+    (code,) = re.findall(
+        r"```python\n(# mine.py.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S
+    )
+    (tmp_path / "mine.py").write_text(code)
+    config, workdir = f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run"
+    cli(config, workdir, f"--data={images}", "--image_size=16", "--batch_size=8", "--epochs=6")
+    assert "Name its file again" in cli("evaluate", workdir, status=2).err
+    assert json.loads(cli("evaluate", workdir, config, "--noreport").out)["auc"] > 0.9
+
+
+def test_a_failure_while_drawing_costs_no_result(images, tmp_path, monkeypatch):
+    monkeypatch.setattr(publish.pages, "write", lambda *_, **__: 1 / 0)
+    events = []
+    assert engine.train(tiny(images, tmp_path, report=True), events.append).metrics["auc"] > 0.9
+    assert "could not be drawn" in events[-1].text
+
+
+def test_a_finished_run_is_left_as_it_is(run, images):
+    before = contents(run.path)
+    engine.train(tiny(images, run.path))
+    assert contents(run.path) == before
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(images, tmp_path, monkeypatch):
+    saves, save = [], checkpoints.ocp.Checkpointer.save
+
+    def until_full(self, path, *arguments):
+        save(self, path, *arguments)
+        saves.append(weights(tmp_path))
+        if len(saves) == 2:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(checkpoints.ocp.Checkpointer, "save", until_full)
+    with pytest.raises(engine.PatchjetError, match="the disk is full"):
+        engine.train(tiny(images, tmp_path, checkpoint_seconds=0))
+    np.testing.assert_array_equal(weights(tmp_path), saves[0])
+
+
+def test_running_out_of_memory_suggests_a_smaller_batch(images, tmp_path):
+    def exhaust(event):
+        if isinstance(event, EpochEnded):
+            jax.numpy.zeros(2**46).block_until_ready()
+
+    with pytest.raises(engine.PatchjetError, match="--batch_size=4"):
+        engine.train(tiny(images, tmp_path), exhaust)
+
+
+def test_training_from_hdf5_imports_no_tensorflow_and_importing_changes_nothing(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(24) % 2
+    for key, values in (("x", [picture(rng, label) for label in labels]), ("y", labels)):
+        with h5py.File(tmp_path / f"a_{key}.h5", "w") as stored:
+            stored[key] = values
+    flags = tiny_flags(tmp_path / "a_x.h5", tmp_path / "run", model="dense1", report=True)
+    program = (
+        "import os, sys, jax; before = dict(os.environ), dict(jax.config.values)\n"
+        "import engine; engine.train, engine.load\n"
+        "assert before[1].items() <= jax.config.values.items()\n"
+        "assert all(os.environ[name] == value for name, value in before[0].items())\n"
+        "from engine.commands.main import run\n"
+        "assert run(sys.argv[1:]) == 0 and 'tensorflow' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", program, *flags], cwd=ROOT, check=True)
+    assert len(pd.read_csv(tmp_path / "run/split.csv")) == 24
