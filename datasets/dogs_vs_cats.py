@@ -5,8 +5,29 @@ import pandas as pd
 from engine.config import Config
 from engine.data import sources
 
+_PHOTOS = {"flips": "horizontal", "label_smoothing": 0.1, "views": 2}
 RECIPES = {
-    "default": {"image_size": 96, "flips": "horizontal", "jitter": 8, "contrast": 0.2, "views": 2},
+    "default": _PHOTOS
+    | {
+        "image_size": 64,
+        "width": 24,
+        "batch_size": 32,
+        "epochs": 40,
+        "rotation": 15,
+        "shift": 0.12,
+        "zoom": 0.25,
+        "contrast": 0.3,
+    },
+    "best": _PHOTOS
+    | {
+        "model": "resnet50",
+        "pretrained": "imagenet",
+        "freeze": 5,
+        "image_size": 160,
+        "epochs": 1,
+        "batch_size": 32,
+        "learning_rate": 0.01,
+    },
     "reference": {
         "model": "cnn2_32",
         "image_size": 64,

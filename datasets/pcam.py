@@ -19,8 +19,25 @@ _REFERENCE = _PATCHES | {
     "patience": 3,
     "balanced_subset": 40_000,  # the training part of 50,000 per class
 }
+_DEFAULT = _PATCHES | {
+    "flips": "dihedral",
+    "stain": 0.1,
+    "contrast": 0.15,
+    "label_smoothing": 0.1,
+    "views": 4,
+}
 RECIPES = {
-    "default": _PATCHES | {"stain": 0.1},
+    "default": _DEFAULT,
+    "quick": _DEFAULT | {"crop": 48, "stages": 3, "epochs": 1, "learning_rate": 0.01},
+    "fast": _DEFAULT | {"epochs": 4},
+    "best": _DEFAULT
+    | {
+        "model": "resnet18",
+        "pretrained": "imagenet",
+        "stages": 3,
+        "epochs": 3,
+        "learning_rate": 3e-3,
+    },
     "reference": _REFERENCE,
     "reference_sgd": _REFERENCE | {"optimizer": "sgd", "momentum": 0.5, "patience": 5},
     "reference_rmsprop": _REFERENCE | {"optimizer": "rmsprop"},

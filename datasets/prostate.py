@@ -5,27 +5,15 @@ import pandas as pd
 from engine.config import Config
 from engine.data import sources
 
-_STAINED = {"flips": "dihedral", "stain": 0.1, "optimizer": "adamw"}
-_PATCHES = {
-    "image_size": 48,
-    "model": "jet",
-    "flips": "dihedral",
-    "stain": 0.1,
-    "balance_classes": True,
-}
+_STAINED = {"flips": "dihedral", "stain": 0.2, "contrast": 0.15, "label_smoothing": 0.1, "views": 4}
 RECIPES = {
-    "default": _STAINED
-    | {
-        "tiles": True,
-        "image_size": 96,
-        "verdict": "mean",
-        "model": "resnet18",
-        "pretrained": "imagenet",
-    },
-    "patches": _PATCHES,
+    "default": _STAINED | {"tiles": True, "image_size": 96, "verdict": "mean", "batch_size": 32},
+    "patches": _STAINED | {"image_size": 48, "balance_classes": True},
+    # The original's neural network, with its rule that one cancerous patch decides the core.
     "reference": {
         "tiles": True,
         "image_size": 50,
+        "verdict": "max",
         "model": "dense1",
         "optimizer": "adam",
         "schedule": "constant",

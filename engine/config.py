@@ -64,7 +64,7 @@ class Config:
     learning_rate: float = _setting(0.0, TRAINING, "The peak rate; 0 suits the optimizer.")
     schedule: str = _setting("linear", TRAINING, "", "constant", "linear", "cosine", "step")
     momentum: float = _setting(0.9, TRAINING, "Of SGD and Muon.", most=0.999)
-    weight_decay: float = _setting(0.01, TRAINING, "Of kernels, under AdamW and Muon.")
+    weight_decay: float = _setting(0.1, TRAINING, "Of kernels, under AdamW and Muon.")
     l2: float = _setting(0.0, TRAINING, "Penalty on the kernels of hidden dense layers.")
     label_smoothing: float = _setting(0.0, TRAINING, "Share spread over all classes.", most=0.9)
     balance_classes: bool = _setting(False, TRAINING, "Weigh every class equally in the loss.")
@@ -140,9 +140,10 @@ def names_in(*topics_or_names: str) -> list[str]:
 
 
 def _checked(setting: dataclasses.Field, value: Any) -> Any:
-    kind, choices, most = type(setting.default), *map(setting.metadata.get, ("choices", "most"))
-    accepted = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real, bool: bool}
-    if not isinstance(value, accepted[kind]):
+    kind: Any = type(setting.default)
+    choices, most = setting.metadata["choices"], setting.metadata["most"]
+    accepted: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}
+    if not isinstance(value, accepted.get(kind, kind)):
         raise UserError(f"--{setting.name} must be of type {kind.__name__}, not {value!r}.")
     value = kind(value)
     if choices and value not in choices:

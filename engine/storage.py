@@ -61,7 +61,6 @@ def read_csv(path: Path) -> pd.DataFrame:
         dtype=dict.fromkeys(texts, str),
         keep_default_na=False,
         na_values=gaps,
-        float_precision="round_trip",
     )
     escaped = [name for name in texts if table[name].str.startswith("'").any()]
     return table.assign(**{name: table[name].map(unescaped) for name in escaped})

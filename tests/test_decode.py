@@ -51,7 +51,9 @@ def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(RGB).save(tmp_path / "a.jpg", exif=exif, quality=100, subsampling=0)
-    np.testing.assert_allclose(read(tmp_path / "a.jpg"), np.rot90(RGB, -1).astype(int), atol=4)
+    tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=[(0x0112, "H", 1, 6)])
+    for name in ("a.jpg", "a.tif"):
+        np.testing.assert_allclose(read(tmp_path / name), np.rot90(RGB, -1).astype(int), atol=4)
 
 
 @pytest.mark.parametrize(

@@ -66,4 +66,6 @@ def test_a_warp_equals_kerass(rotation, shear, shift, zoom):
     image = np.random.default_rng(0).uniform(0, 255, (24, 24, 3)).astype(np.float32)
     axes = {"row_axis": 0, "col_axis": 1, "channel_axis": 2}
     wanted = apply_affine_transform(image, rotation, *shift, shear, *zoom, **axes)
-    np.testing.assert_allclose(augment.warp(image, rotation, shear, shift, zoom), wanted, atol=0.02)
+    np.testing.assert_allclose(
+        jax.jit(augment.warp)(image, rotation, shear, shift, zoom), wanted, atol=0.02
+    )

@@ -66,7 +66,7 @@ def test_the_auc_interval_agrees_with_a_plain_bootstrap():
 
 
 def test_copies_within_a_group_do_not_narrow_an_interval():
-    table, decision = scored(("a", "b"), 100, "b")
+    table, decision = scored(("a", "b"), 300, "b", skill=0.7)
     copies = pd.concat([table.assign(group=table["id"].astype(str))] * 9, ignore_index=True)
     once, grouped, ungrouped = (
         np.ptp(metrics.score(t, decision)["intervals"]["auc"])

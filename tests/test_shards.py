@@ -90,8 +90,10 @@ class LoopbackPatches(tfds.core.GeneratorBasedBuilder):
 
     def _info(self):
         features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names="ab")}
-        return self.dataset_info_from_configs(
-            features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label")
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
         )
 
     def _split_generators(self, manager):

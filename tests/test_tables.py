@@ -85,7 +85,9 @@ def test_ids_find_their_files():
 @given(st.lists(st.text("=+-@'\"1.a, \n", min_size=1), min_size=1))
 def test_written_text_cannot_be_a_formula_and_reads_back(tmp_path_factory, names):
     path = tmp_path_factory.mktemp("csv") / "out.csv"
-    storage.write_csv(path, pd.DataFrame({"id": names, "p": np.float64(0.1)}))
+    scores = np.random.default_rng(0).random(len(names))
+    storage.write_csv(path, pd.DataFrame({"id": names, "p": scores}))
+    assert storage.read_csv(path)["p"].tolist() == scores.tolist()
     assert storage.read_csv(path)["id"].tolist() == names
     with path.open(newline="") as written:
         for cell, _ in csv.reader(written):

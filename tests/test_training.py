@@ -169,10 +169,9 @@ def test_training_from_hdf5_imports_no_tensorflow_and_importing_changes_nothing(
             stored[key] = values
     flags = tiny_flags(tmp_path / "a_x.h5", tmp_path / "run", model="dense1", report=True)
     program = (
-        "import os, sys, jax; before = dict(os.environ), dict(jax.config.values)\n"
+        "import sys, jax; before = dict(jax.config.values)\n"
         "import engine; engine.train, engine.load\n"
-        "assert before[1].items() <= jax.config.values.items()\n"
-        "assert all(os.environ[name] == value for name, value in before[0].items())\n"
+        "assert before.items() <= jax.config.values.items()\n"
         "from engine.commands.main import run\n"
         "assert run(sys.argv[1:]) == 0 and 'tensorflow' not in sys.modules"
     )

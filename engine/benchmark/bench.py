@@ -1,9 +1,10 @@
 """What every suite does: run contenders in turn, take medians, and record rows."""
 
+import functools
 import json
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from engine.benchmark.job import Job, Result
 from engine.benchmark.material import Folder, Material
 from engine.progress import Note, Progress
 
-Contenders = dict[str, Callable[[], Result]]
+Contenders = Mapping[str, Callable[[], Result]]
 
 
 @dataclass
@@ -37,8 +38,8 @@ class Bench:
     def job(self, contender: str, job: Job, cold: bool = False) -> Result:
         return processes.run_job(contender, job, self.fresh() if cold else self.cache)
 
-    def jobs(self, job: Job, *contenders: str) -> Contenders:
-        return {name: lambda name=name: self.job(name, job) for name in contenders}  # type: ignore[misc]
+    def jobs(self, job: Job, *contenders: str) -> dict[str, Callable[[], Result]]:
+        return {name: functools.partial(self.job, name, job) for name in contenders}
 
     def command(self, *arguments: str, cold: bool = False, status: int = 0) -> Result:
         result = processes.run_command(
@@ -76,7 +77,9 @@ class Bench:
             for name, results in runs.items()
         }
 
-    def row(self, title: str, figure: str, results: dict[str, Result], compared: bool = True) -> None:
+    def row(
+        self, title: str, figure: str, results: dict[str, Result], compared: bool = True
+    ) -> None:
         """Records `figure` of each contender. The first is ours; the rest are peers or floors."""
         values = {name: result.get(figure, "missing") for name, result in results.items()}
         ours, *others = values.values()

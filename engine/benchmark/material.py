@@ -82,12 +82,8 @@ class Material:
         import tifffile
 
         path, tile = self._scratch / "slide.tiff", 256
-        paving = [
-            np.vstack([np.hstack(self._patches[0][i + row : i + row + 3]) for row in (0, 3, 6)])[
-                :tile, :tile
-            ]
-            for i in range(64)
-        ]
+        mosaics = np.resize(self._patches[0], (64, 3, 3, _SIDE, _SIDE, 3)).swapaxes(2, 3)
+        paving = mosaics.reshape(64, 3 * _SIDE, 3 * _SIDE, 3)[:, :tile, :tile]
         glass = np.full((tile, tile, 3), 243, np.uint8)
         encoded = [
             cv2.imencode(".jpg", image[..., ::-1])[1].tobytes() for image in (*paving, glass)

@@ -27,7 +27,8 @@ def pixels(image: np.ndarray) -> np.ndarray:
 
 def pyramid(image: np.ndarray) -> np.ndarray:
     """The detail lost at each level of a Gaussian pyramid, and the last level at 4x4."""
-    level, detail = image.astype(np.float32) / 255, []
+    level: np.ndarray = image.astype(np.float32) / 255
+    detail = []
     for _ in range(4):
         smaller = cv2.pyrDown(level)
         lost = np.atleast_3d(level - cv2.pyrUp(smaller, dstsize=level.shape[1::-1]))

@@ -25,6 +25,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.pipeline import make_pipeline
 
 from engine.classical.estimators import ClassLikeness, MixturePerClass
+from engine.errors import UserError
 
 _LEARNED = {"blue_shift": "divergence", "templates": "correlation"}
 _MOST_FOR_EXACT_KERNELS = 5000  # rows; beyond, their cost grows with the square
@@ -60,7 +61,12 @@ def probabilities(
         np.hstack([part[name] for name in choice.features]) for part in (training, held_out)
     )
     rows, unseen = families.fit_transform(rows, labels), families.transform(unseen)
-    components = min(choice.components, rows.shape[1], len(rows) - 1)
+    spanned = np.linalg.matrix_rank(
+        preprocessing.StandardScaler().fit_transform(rows[:: 1 + len(rows) // 500])
+    )
+    if not spanned:
+        raise UserError(f"{'+'.join(choice.features)} is the same for every example.")
+    components = min(choice.components, int(spanned))
     large = len(rows) > _MOST_FOR_EXACT_KERNELS
     pipeline = make_pipeline(
         *_reduction(choice.reduction, components, large, seed),
@@ -90,7 +96,7 @@ def _reduction(name: str, components: int, large: bool, seed: int) -> list[Any]:
                 scale(),
             ]
         case "ica":
-            return [scale(), decomposition.FastICA(components, random_state=seed)]
+            return [scale(), pca, decomposition.FastICA(random_state=seed)]
         case "nmf":
             return [
                 preprocessing.MinMaxScaler(clip=True),

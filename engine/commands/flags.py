@@ -63,7 +63,7 @@ def parse(
             raise UserError(f"--{option.name} is required: {option.help}")
         if option.choices and value != option.default and value not in option.choices:
             raise UserError(
-                f"--{option.name} cannot be {value}. {suggestion(value, option.choices)}"
+                f"--{option.name} cannot be {value}. {suggestion(str(value), option.choices)}"
             )
     given = {name: values[name].value for name in settings if values[name].present}
     return SimpleNamespace(**{o.name: values[o.name].value for o in options}), given

@@ -28,7 +28,7 @@ def _augment_one(config: Config, key: Array, image: Array) -> Array:
     if config.rotation or config.shift or config.shear or config.zoom:
         side = len(image)
         limits = [config.rotation, config.shear, *[config.shift * side] * 2, *[config.zoom] * 2]
-        rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * np.float32(limits)
+        rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * jnp.array(limits)
         image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
     image = _window(image, config.crop or len(image), config.jitter, offset)
     moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))

@@ -142,7 +142,7 @@ def _cut_tiles(found: list[Location], config: Config, pixels: Path) -> Iterator[
                 size = (slide.height, slide.width)
                 for tiles in slide.tiles():
                     cached.write(tiles.data)
-                    digest.update(tiles)
+                    digest.update(tiles.data)
                     count += len(tiles)
             except decode.Unreadable as problem:
                 cached.truncate(cached.seek(start))

@@ -66,8 +66,7 @@ def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
     try:
         if location.kind == "hdf5":
             return to_uint8(hdf5.read_row(location), bit_depth)
-        encoded = np.frombuffer(files.read_bytes(location), np.uint8)
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+        image = _as_rgb(files.read_bytes(location))
     except files.READ_ERRORS as error:
         raise Unreadable(f"cannot be read: {error}") from None
     except cv2.error as error:
@@ -77,6 +76,17 @@ def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
     if image is None:
         raise Unreadable(f"damaged, or not a supported format ({_FORMATS})")
     return to_uint8(image, bit_depth)
+
+
+def _as_rgb(encoded: bytes) -> np.ndarray | None:
+    buffer = np.frombuffer(encoded, np.uint8)
+    # OpenCV darkens a colour TIFF by its alpha, and only the unchanged form lets us undo that.
+    image = cv2.imdecode(buffer, cv2.IMREAD_UNCHANGED) if encoded[:2] in (b"II", b"MM") else None
+    if image is None or image.ndim == 2 or image.dtype != np.uint8:
+        return cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+    if image.shape[2] == 4:
+        image = cv2.cvtColor(image, cv2.COLOR_mRGBA2RGBA)
+    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
 
 
 def to_uint8(image: np.ndarray, bit_depth: int) -> np.ndarray:

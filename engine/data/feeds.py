@@ -44,6 +44,10 @@ class Feed(abc.ABC):
         self.lanes, self._inputs, self._sharding = lanes, inputs, sharding
         self._table = laid_out(examples, lanes)
 
+    def _by_local_device(self, rows: np.ndarray) -> dict[Any, np.ndarray]:
+        owned = self._sharding.addressable_devices_indices_map(rows.shape)
+        return {device: rows[index] for device, index in owned.items()}
+
     @abc.abstractmethod
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """An epoch from step `start` on, shuffled if there is a seed."""
@@ -63,8 +67,8 @@ class ResidentFeed(Feed):
         rows, labels, weights = self._table
         shape = (*rows.shape, *inputs.shape)
         parts = [
-            jax.device_put(self._load(rows[index[0]]), device, may_alias=True)
-            for device, index in sharding.addressable_devices_indices_map(shape).items()
+            jax.device_put(self._load(own), device, may_alias=True)
+            for device, own in self._by_local_device(rows).items()
         ]
         pixels = jax.make_array_from_single_device_arrays(shape, sharding, parts)
         self._block = Batch(pixels, place(labels, sharding), place(weights, sharding))
@@ -74,7 +78,9 @@ class ResidentFeed(Feed):
         size = rows.size * math.prod(self._inputs.shape) * np.dtype(self._inputs.dtype).itemsize
         memory = np.empty(size + 64, np.uint8)
         aligned = memory[-memory.ctypes.data % 64 :][:size]
-        part = aligned.view(self._inputs.dtype).reshape(*rows.shape, *self._inputs.shape)
+        part: np.ndarray = aligned.view(self._inputs.dtype).reshape(
+            *rows.shape, *self._inputs.shape
+        )
         list(parallel.in_threads(lambda i: self._inputs.read(rows[i], part[i]), range(len(rows))))
         return part
 
@@ -87,8 +93,8 @@ class ResidentFeed(Feed):
 class StreamFeed(Feed):
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         order, take = self.lanes.order(seed, epoch), taker(self._sharding)
-        steps = np.arange(start - start % SHARD_RUN, self.lanes.steps)
-        steps = np.pad(steps, (0, -len(steps) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
+        left = np.arange(start - start % SHARD_RUN, self.lanes.steps)
+        steps = np.pad(left, (0, -len(left) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
         shuffled = Batch(*(np.take_along_axis(column, order, axis=1) for column in self._table))
         in_turn = place(Lanes(len(order) * SHARD_RUN, len(order)).order(None, 0), self._sharding)
         blocks = self._ahead(
@@ -116,8 +122,7 @@ class StreamFeed(Feed):
     def _decode(self, rows: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
         """[this process's lanes, SHARD_RUN, ...] for each block of steps, from tf.data."""
         tf, shape = shards.tensorflow(), self._inputs.shape
-        owned = self._sharding.addressable_devices_indices_map(rows.shape).values()
-        local = np.concatenate([rows[index[0]] for index in owned])
+        local = np.concatenate(list(self._by_local_device(rows).values()))
         together = math.gcd(len(local), 16)  # lanes in one call, to spread its overhead
         pieces = local[:, steps].swapaxes(0, 1).reshape(-1, together * SHARD_RUN)
         faults: list[PatchjetError] = []

@@ -14,8 +14,8 @@ from engine.errors import UserError, some
 
 IDS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "image_name", "id")
 LABELS = ("label", "class", "diagnosis", "target", "category")
-GROUPS = ("group", "patient", "patient_id", "subject", "subject_id", "case_id")
-GROUPS += ("slide", "slide_id", "wsi")
+_PATIENTS = ("patient", "patient_id", "subject", "subject_id", "case_id")
+GROUPS = ("group", *_PATIENTS, "slide", "slide_id", "wsi")
 _EXTENSION = re.compile(r"\.(tiff?|jpe?g|png|bmp|gif|webp|svs|ndpi)$", re.IGNORECASE)
 
 

@@ -45,19 +45,23 @@ class Flatten:
 Layer = Conv | Dense | Dropout | Pool | Norm | Flatten
 
 
+def _layers(*layers: Layer) -> tuple[Layer, ...]:
+    return layers
+
+
 def _cnn7(*norm: Norm) -> tuple[Layer, ...]:
     return (
-        *(Conv(32, size=7, stride=2), *norm, Pool()),
-        *(Conv(64), Conv(64), Conv(64), Conv(64), *norm, Pool()),
-        *(Conv(128), Conv(128), *norm, Pool()),
-        *(Flatten(), *norm),
-        *(Dense(128), *norm, Dropout(0.5)),
-        *(Dense(64), *norm, Dropout(0.5)),
+        _layers(Conv(32, size=7, stride=2), *norm, Pool())
+        + _layers(Conv(64), Conv(64), Conv(64), Conv(64), *norm, Pool())
+        + _layers(Conv(128), Conv(128), *norm, Pool())
+        + _layers(Flatten(), *norm)
+        + _layers(Dense(128), *norm, Dropout(0.5))
+        + _layers(Dense(64), *norm, Dropout(0.5))
     )
 
 
 def _cnn2_64(*dropout: Dropout) -> tuple[Layer, ...]:
-    stage = (Conv(64, padding="VALID"), Pool(), *dropout)
+    stage = _layers(Conv(64, padding="VALID"), Pool(), *dropout)
     return (*stage, *stage, Flatten(), Dense(32), Dense(12), *dropout, Dense(8))
 
 

@@ -73,9 +73,8 @@ def restore(folder: Path, like: State) -> tuple[State, Variables | None, Record]
     if not record.finished:
         shape = jax.tree.structure(like._replace(variables={}))
         rest = _arrays(path, "optimizer")
-        state = shape.unflatten([rest[str(i)] for i in range(len(rest))])._replace(
-            variables=state.variables
-        )
+        leaves = [rest[str(i)] for i in range(len(rest))]
+        state = jax.tree.unflatten(shape, leaves)._replace(variables=state.variables)
     return state, _arrays(path, "best") if (path / "best").exists() else None, record
 
 

@@ -23,10 +23,10 @@ def prepare(cpu_devices: int = 0) -> None:
     """Fast settings for this process. Whatever the user has set stays."""
     host.keep_large_buffers()
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if jax.config.jax_num_cpu_devices < 0 and not chosen:
+    if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
         with contextlib.suppress(RuntimeError):  # the caller has already started JAX
             _start_cpu_devices(cpu_devices or min(host.cores(), _MOST_CPU_DEVICES))
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         # Never below --cache_dir, which may be shared: whoever writes here can run code.
         with contextlib.suppress(OSError):  # a read-only home only costs compile time
             jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("", "compiled")))

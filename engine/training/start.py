@@ -22,10 +22,11 @@ _SAMPLE_IMAGES = 256  # from which whitening and stain targets are fitted
 def sized(config: Config, examples: int) -> Config:
     """Fills in what was left at 0. Only the data counts, so any machine trains the same model."""
     batch_size = config.batch_size or int(np.clip(2 ** round(math.log2(examples / 256)), 16, 512))
+    scale = examples / 20_000
     return config.replace(
         batch_size=batch_size,
-        epochs=config.epochs or int(np.clip(round(24 * (20_000 / examples) ** 0.25), 8, 60)),
-        width=config.width or (32 if examples < 5_000 else 64),
+        epochs=config.epochs or int(np.clip(round(12 * scale**-0.6), 12, 60)),
+        width=config.width or 8 * int(np.clip(round(2 * scale**0.5), 2, 6)),
         learning_rate=config.learning_rate or optimizers.USUAL_RATES[config.optimizer],
     )
 

@@ -20,9 +20,9 @@ from engine.config import Config
 from engine.data.augment import augment
 from engine.data.lanes import Batch
 from engine.models import layers, primitives
-from engine.models.classifier import Classifier, Variables, probabilities
+from engine.models.classifier import Classifier, Variables
 from engine.training import optimizers
-from engine.training.devices import AXIS, everywhere
+from engine.training.devices import AXIS
 
 _IN_THE_STEP = ("optimizer", "schedule", "momentum", "weight_decay", "l2", "label_smoothing")
 

@@ -48,7 +48,7 @@ def evaluate(
     if not data:  # the resolution given in training holds for the run's own images only
         trained = run_folder.members(Path(workdir))[0].config
         changes.setdefault("image_microns_per_pixel", trained.image_microns_per_pixel)
-    model = load(workdir, **{"report": True} | changes)
+    model = load(workdir, report=changes.pop("report", True), **changes)
     scored = _score(model, str(data), split, progress)
     scores = metrics.score(scored.table, model.decision) | scored.about
     if compare:

@@ -82,7 +82,7 @@ def score(
     def tiles() -> Iterator[np.ndarray]:
         done = 0
         for block in slide.tiles():
-            digest.update(block)
+            digest.update(block.data)
             done += len(block)
             progress(Advance(location.id, done, total, "tiles"))
             yield block
