@@ -7,7 +7,6 @@ RECIPES = {
         "model": "mlp",
         "optimizer": "adamw",
         "learning_rate": 0.01,
-        "weight_decay": 0.1,
         "batch_size": 32,
     },
 }

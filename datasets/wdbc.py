@@ -7,15 +7,9 @@ import pandas as pd
 from engine.config import Config
 from engine.data import sources, tables
 
+_NETWORK = {"model": "mlp", "optimizer": "adamw", "batch_size": 32, "epochs": 30}
 RECIPES = {
-    "default": {
-        "model": "mlp",
-        "optimizer": "adamw",
-        "learning_rate": 0.01,
-        "weight_decay": 0.1,
-        "batch_size": 32,
-        "epochs": 30,
-    },
+    "default": _NETWORK | {"learning_rate": 0.01},
     "reference": {
         "model": "mlp",
         "optimizer": "adam",

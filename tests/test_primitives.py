@@ -47,7 +47,7 @@ def test_convolution_equals_lax(shape, size, stride, padding):
     )
 
 
-@pytest.mark.parametrize("shape", [(2, 8, 8, 3), (1, 7, 9, 2)])
+@pytest.mark.parametrize("shape", [(2, 8, 8, 3), (1, 7, 9, 40)])
 @pytest.mark.parametrize(
     ("ours", "size", "margin"),
     [(primitives.max_pool, 2, 0), (primitives.overlapping_max_pool, 3, 1)],

@@ -29,7 +29,7 @@ def test_ids_stay_text(tmp_path):
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     mark=st.sampled_from(["", "\ufeff"]),
     title=st.sampled_from([[], [["Study 4"]], [["Biopsies, 2026", "", "", ""], []]]),
-    spelling=st.sampled_from([("0", "1"), ("0.0", "1.0"), ("False", "True"), ("FALSE", "TRUE")]),
+    spelling=st.sampled_from([("0", "1"), ("0.0", "1.00E+00"), ("False", "True"), ("FALSE", "TRUE")]),
     changes=st.sets(st.sampled_from(["commas", "index", "header", "blank", "trailing"])),
 )
 def test_untidy_tables_equal_the_clean_one(
@@ -61,6 +61,7 @@ def test_untidy_tables_equal_the_clean_one(
         (CLEAN.replace("1.5", "inf"), "line 2, column size"),
         (CLEAN.replace("1.5", '"1,500"'), "decimal comma or a thousands separator"),
         (CLEAN + "007,0,1.5,0.25\n", "gives 007 more than one label"),
+        (CLEAN + "x,NaN,1,2\n", "line 5, column label: NaN means no label"),
         (CLEAN + "x,0,1,2,3\n", "line 5 has more cells"),
         (CLEAN.replace("label", "outcome"), "Pass --label_column"),
         (CLEAN.replace("shade", "Size"), "two columns called size"),

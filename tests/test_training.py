@@ -85,7 +85,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(images, tmp
 def test_unreadable_files_are_left_out_listed_and_counted(images, tmp_path, cli):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "normal/empty.png").touch()
-    assert "1 files were left out" in cli(*tiny_flags(data, tmp_path / "run")).out
+    assert "Files left out: 1;" in cli(*tiny_flags(data, tmp_path / "run")).out
     assert storage.read_csv(tmp_path / "run/skipped.csv")["id"].tolist() == ["normal/empty.png"]
 
 

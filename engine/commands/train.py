@@ -55,5 +55,5 @@ def _summary(metrics: dict[str, Any]) -> str:
             )
     lines.append(f"  {'majority':<12}{metrics['majority_accuracy']:.4f}")
     if metrics["skipped"]:
-        lines.append(f"{metrics['skipped']:,} files were left out; see skipped.csv.")
+        lines.append(f"Files left out: {metrics['skipped']:,}; see skipped.csv.")
     return "\n".join(lines)

@@ -18,27 +18,27 @@ def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
     """`index` has each example's digest and final split."""
     if len(skipped):
         advice = "Training leaves them out, and stops if they are more than both 1% and ten."
-        yield Finding(f"{len(skipped):,} files are missing or unreadable.", advice, skipped)
+        yield Finding(f"Missing or unreadable files: {len(skipped):,}.", advice, skipped)
     copies = index[index["digest"].duplicated(keep=False)].sort_values("digest", kind="stable")
     copies = copies.assign(copy_of=copies.groupby("digest")["id"].transform("first"))
     shown = ["id", "label", "split", "copy_of"]
     if len(clashes := _varying(copies, "digest", "label")):
         yield Finding(
-            f"{len(clashes):,} examples have a copy under another label.",
+            f"Examples with a copy under another label: {len(clashes):,}.",
             "One of each set of labels is wrong.",
             clashes[shown],
         )
     flatters = "The data's own splits are kept, so this flatters held-out scores."
     if len(leaks := _varying(copies, "digest", "split")):
         yield Finding(
-            f"{len(leaks):,} examples have a copy in another split.", flatters, leaks[shown]
+            f"Examples with a copy in another split: {len(leaks):,}.", flatters, leaks[shown]
         )
     if len(shared := _varying(index[index["group"] != ""], "group", "split")):
         rows = shared.groupby(["group", "split"]).size().unstack(fill_value=0).reset_index()
-        yield Finding(f"{len(rows):,} groups are in more than one split.", flatters, rows)
+        yield Finding(f"Groups in more than one split: {len(rows):,}.", flatters, rows)
     if len(repeats := copies[copies["id"] != copies["copy_of"]]):
         advice = "The splits that patchjet makes keep copies together."
-        yield Finding(f"{len(repeats):,} examples repeat another.", advice, repeats[shown])
+        yield Finding(f"Examples that repeat another: {len(repeats):,}.", advice, repeats[shown])
     counts = index["label"].value_counts()
     if len(counts) > 1 and counts.iloc[0] > _IMBALANCE * counts.iloc[-1]:
         (largest, most), *_, (smallest, fewest) = counts.items()

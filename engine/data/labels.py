@@ -16,6 +16,7 @@ IDS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id",
 LABELS = ("label", "class", "diagnosis", "target", "category")
 _PATIENTS = ("patient", "patient_id", "subject", "subject_id", "case_id")
 GROUPS = ("group", *_PATIENTS, "slide", "slide_id", "wsi")
+_MISSING = ("na", "nan", "n/a", "#n/a", "<na>", "null")
 _EXTENSION = re.compile(r"\.(tiff?|jpe?g|png|bmp|gif|webp|svs|ndpi)$", re.IGNORECASE)
 
 
@@ -34,6 +35,9 @@ def annotations(table: Table, config: Config) -> pd.DataFrame:
     """id, label, group and split by line. Rows without an id column are numbered from 0."""
     table.required(config.label_column, LABELS, "label_column")
     rows = pd.DataFrame({role: table.filled(name) for role, name in columns(table, config).items()})
+    for line in rows.index[rows["label"].str.lower().isin(_MISSING)][:1]:
+        problem = f"{rows['label'][line]} means no label. Delete the row, or rename the class."
+        raise table.fault(line, columns(table, config)["label"], problem)
     rows["label"] = _canonical(rows["label"])
     if "split" in rows:
         splits = rows["split"].str.lower().map(layout.SPLITS)
@@ -49,7 +53,7 @@ def _canonical(labels: pd.Series) -> pd.Series:
     spellings = {"true": "1", "false": "0"}
     names = {}
     for label in labels.value_counts().index:
-        plain = re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+        plain = re.sub(r"^(-?\d+)[.,]0+([eE]\+?0+)?$", r"\1", label)
         names[label] = spellings.setdefault(plain.casefold(), plain)
     return labels.map(names)
 

@@ -95,6 +95,8 @@ class BadCells(UserError):
             problem = (
                 f"{cell!r} may have a decimal comma or a thousands separator. Write it as 1234.5."
             )
+        elif cell and not np.isfinite(values[:, positions[0]]).any():
+            problem += " Every column without another role is a feature, so delete this one."
         super().__init__(str(table.fault(line, column, problem)))
 
 

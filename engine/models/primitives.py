@@ -25,12 +25,13 @@ def convolve(x: Array, kernel: Array, stride: int = 1, padding: str | Margins = 
         margins = tuple(lax.padtype_to_pads(x.shape[1:3], (size, size), strides, margins))
     if size == 1:
         return x[:, ::stride, ::stride] @ kernel[0, 0]
-    is_stem = stride == 2 and 3 < size <= 10 and channels <= 4
-    if jax.default_backend() != "cpu" or x.dtype != jnp.float32 or (channels < 8 and not is_stem):
+    if jax.default_backend() != "cpu" or x.dtype != jnp.float32:
         return lax.conv_general_dilated(x, kernel, strides, margins, dimension_numbers=_NHWC)
     x = jnp.pad(x, ((0, 0), *margins, (0, 0)))
-    if is_stem:
+    if stride == 2 and 3 < size <= 10 and channels <= 4:
         return _stem(x, kernel)
+    if channels < 8:
+        return _as_planar_product(x, kernel, stride)
     # Transforming the kernel costs the same for any batch, so few tiles do not repay it.
     tiles = len(x) * -(-(x.shape[1] - 2) // 4) * -(-(x.shape[2] - 2) // 4)
     if size == 3 and stride == 1 and tiles >= 32 and min(x.shape[1:3]) > 5:
@@ -41,14 +42,27 @@ def convolve(x: Array, kernel: Array, stride: int = 1, padding: str | Margins = 
 _NHWC = ("NHWC", "HWIO", "NHWC")
 
 
-def _as_product(x: Array, kernel: Array, stride: int) -> Array:
-    """One matrix product with the unfolded windows, whose gradients are matrix products too."""
-    size = len(kernel)
+def _windows(x: Array, size: int, stride: int) -> list[Array]:
+    """Of [any, H, W, ...]: what each position of the kernel sees."""
     height, width = (side - size + 1 for side in x.shape[1:3])
-    windows = [
+    return [
         x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)
     ]
-    return jnp.concatenate(windows, 3) @ kernel.reshape(-1, kernel.shape[3])
+
+
+def _as_product(x: Array, kernel: Array, stride: int) -> Array:
+    """One matrix product with the unfolded windows, whose gradients are matrix products too."""
+    unfolded = jnp.concatenate(_windows(x, len(kernel), stride), 3)
+    return unfolded @ kernel.reshape(-1, kernel.shape[3])
+
+
+def _as_planar_product(x: Array, kernel: Array, stride: int) -> Array:
+    """The same for few channels, which unfold in long runs only as separate planes."""
+    planes = lax.optimization_barrier(lax.collapse(x.transpose(3, 0, 1, 2), 0, 2))
+    unfolded = jnp.stack(_windows(planes, len(kernel), stride))
+    matrix = kernel.reshape(-1, kernel.shape[3])
+    y = jnp.einsum("fp,fk->pk", unfolded.reshape(len(matrix), -1), matrix)
+    return y.reshape(len(x), *unfolded.shape[2:], -1)
 
 
 def _stem(x: Array, kernel: Array) -> Array:
@@ -101,8 +115,12 @@ def _pool_forward(x: Array) -> tuple[Array, Array]:
 def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
     count, rows, columns, channels = gradient.shape
     gradient = lax.optimization_barrier(gradient)  # or it is computed once for each corner
-    corner = jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
-    spread = jnp.where(winner[:, :, None, :, None] == corner, gradient[:, :, None, :, None], 0)
+    if channels <= 32:  # LLVM unrolls so short a loop, and then fails to vectorise the broadcast
+        a, b, c, d = (jnp.where(winner == corner, gradient, 0) for corner in range(4))
+        spread = jnp.stack([jnp.concatenate([a, b], 3), jnp.concatenate([c, d], 3)], 2)
+    else:
+        corners = jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
+        spread = jnp.where(winner[:, :, None, :, None] == corners, gradient[:, :, None, :, None], 0)
     return (spread.reshape(count, 2 * rows, 2 * columns, channels),)
 
 

@@ -18,7 +18,10 @@ class Sequential(nn.Module):
             name = f"stage{stage}_{type(layer).__name__.lower()}{position}"
             match layer:
                 case plan.Conv(filters, size, stride, padding):
-                    x = nn.relu(layers.Conv(filters, size, stride, padding, True, name=name)(x))
+                    x = layers.Conv(filters, size, stride, padding, True, name=name)(x)
+                    if self.blueprint[position + 1] == plan.Pool():
+                        x = primitives.max_pool(x)  # the same result, with a quarter of the ReLUs
+                    x = nn.relu(x)
                 case plan.Dense(units, activation):
                     dense = nn.Dense(units, kernel_init=glorot, dtype=x.dtype, name=name)
                     x = getattr(nn, activation)(dense(x))
@@ -27,7 +30,9 @@ class Sequential(nn.Module):
                 case plan.Norm(momentum, epsilon):
                     x = layers.Norm(not train, momentum, epsilon, name=name)(x)
                 case plan.Pool():
-                    x, stage = primitives.max_pool(x), stage + 1
+                    if not isinstance(self.blueprint[position - 1], plan.Conv):
+                        x = primitives.max_pool(x)
+                    stage += 1
                 case plan.Flatten():
                     x = layers.Features(name="features")(x).reshape(len(x), -1)
         return nn.Dense(self.outputs, kernel_init=glorot, name="output")(x)

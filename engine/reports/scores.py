@@ -71,7 +71,7 @@ def _mistakes(table: pd.DataFrame, decision: Decision, pictures: Pictures) -> di
     galleries = {}
     for label, called in kinds[:_KINDS_OF_MISTAKE]:
         rows = wrong[(wrong["label"] == label) & (wrong["prediction"] == called)]
-        title = f"{label}, predicted as {called}: {len(rows):,}"
+        title = f"Class {label} predicted as {called} ({len(rows):,} in all)"
         galleries[title] = cards(rows.nlargest(_CARDS, f"p_{called}"), called, pictures)
     return galleries
 
@@ -86,11 +86,11 @@ def prediction_galleries(table: pd.DataFrame, pictures: Pictures) -> dict[str, l
     galleries = {}
     for name, count in table["prediction"][table["prediction"] != ""].value_counts()[:10].items():
         rows = table[table["prediction"] == name].sort_values(f"p_{name}", ascending=False)
-        galleries[f"{name}: {count:,}, the most confident"] = cards(
+        galleries[f"Predicted as {name} ({count:,} in all): the most confident"] = cards(
             rows[:_CARDS], str(name), pictures
         )
         if count > _CARDS:
-            galleries[f"{name}: the least confident"] = cards(
+            galleries[f"Predicted as {name}: the least confident"] = cards(
                 rows[_CARDS:][::-1][:_CARDS], str(name), pictures
             )
     return galleries

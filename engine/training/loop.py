@@ -116,12 +116,13 @@ class Loop:
             self._pause(self.config.checkpoint_seconds, chunk)
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        while True:
-            with self.stopwatch("waiting for input"):
-                batch = next(batches, None)
-            if batch is None:
-                return
+        asked = time.perf_counter()
+        for batch in batches:
+            # While steps are still queued, the host's wait costs the devices nothing.
+            idle = self._state.step.is_ready()
+            self.stopwatch.add("waiting for input", idle * (time.perf_counter() - asked))
             yield batch
+            asked = time.perf_counter()
 
     def _compile(self, function: Any, *arguments: Any) -> None:
         """Ahead of the first call, so that its time is not taken for training."""

@@ -25,7 +25,7 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
     if len(gaps):
         advice = "Training refuses them. The rest of this page leaves out their rows."
         findings.append(
-            audit.Finding(f"{len(gaps):,} cells are empty or not numbers.", advice, gaps)
+            audit.Finding(f"Cells that are empty or not numbers: {len(gaps):,}.", advice, gaps)
         )
     try:
         if index["label"].nunique() < 2:
