@@ -20,10 +20,10 @@ RECIPES = {
     },
     "best": _PHOTOS
     | {
-        "model": "resnet50",
+        "model": "resnet18",
         "pretrained": "imagenet",
-        "freeze": 5,
-        "image_size": 160,
+        "freeze": 5,  # ImageNet knows cats and dogs, so only the output layer is trained
+        "image_size": 176,
         "epochs": 1,
         "batch_size": 32,
         "learning_rate": 0.01,

@@ -6,14 +6,24 @@ from engine.config import Config
 from engine.data import sources
 from engine.errors import UserError
 
+# The test X-rays differ from the training ones, and strong augmentation is what carries over.
 _DEFAULT = {
-    "image_size": 128,
+    "image_size": 96,
     "channels": 1,
-    "rotation": 15,
-    "shift": 0.1,
-    "zoom": 0.2,
-    "contrast": 0.4,
+    "batch_size": 32,
+    "epochs": 20,
+    "valid_fraction": 0.1,
+    "balance_classes": True,
+    "label_smoothing": 0.1,
+    "rotation": 40,
+    "shift": 0.2,
+    "shear": 10,
+    "zoom": 0.4,
+    "contrast": 0.7,
+    "flips": "both",
+    "views": 4,
 }
+_PRETRAINED = {"model": "resnet18", "pretrained": "imagenet", "stages": 3, "freeze": 2}
 _REFERENCE = {
     "model": "cnn2_64",
     "image_size": 128,
@@ -34,6 +44,7 @@ _REFERENCE = {
 }
 RECIPES = {
     "default": _DEFAULT,
+    "best": _DEFAULT | _PRETRAINED | {"image_size": 128, "epochs": 3, "learning_rate": 3e-3},
     "subtype": _DEFAULT,
     "reference": _REFERENCE,
     "reference_dense1": _REFERENCE | {"model": "dense1", "l2": 0},

@@ -7,7 +7,8 @@ from engine.data import sources
 
 _STAINED = {"flips": "dihedral", "stain": 0.2, "contrast": 0.15, "label_smoothing": 0.1, "views": 4}
 RECIPES = {
-    "default": _STAINED | {"tiles": True, "image_size": 96, "verdict": "mean", "batch_size": 32},
+    "default": _STAINED
+    | {"tiles": True, "image_size": 96, "verdict": "mean", "batch_size": 32, "epochs": 12},
     "patches": _STAINED | {"image_size": 48, "balance_classes": True},
     # The original's neural network, with its rule that one cancerous patch decides the core.
     "reference": {

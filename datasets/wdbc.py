@@ -9,7 +9,7 @@ from engine.data import sources, tables
 
 _NETWORK = {"model": "mlp", "optimizer": "adamw", "batch_size": 32, "epochs": 30}
 RECIPES = {
-    "default": _NETWORK | {"learning_rate": 0.01},
+    "default": _NETWORK | {"learning_rate": 0.01, "weight_decay": 1.0},
     "reference": {
         "model": "mlp",
         "optimizer": "adam",

@@ -29,7 +29,9 @@ def test_ids_stay_text(tmp_path):
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     mark=st.sampled_from(["", "\ufeff"]),
     title=st.sampled_from([[], [["Study 4"]], [["Biopsies, 2026", "", "", ""], []]]),
-    spelling=st.sampled_from([("0", "1"), ("0.0", "1.00E+00"), ("False", "True"), ("FALSE", "TRUE")]),
+    spelling=st.sampled_from(
+        [("0", "1"), ("0.0", "1.00E+00"), ("False", "True"), ("FALSE", "TRUE")]
+    ),
     changes=st.sets(st.sampled_from(["commas", "index", "header", "blank", "trailing"])),
 )
 def test_untidy_tables_equal_the_clean_one(
