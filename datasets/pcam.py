@@ -29,7 +29,7 @@ _DEFAULT = _PATCHES | {
 RECIPES = {
     "default": _DEFAULT,
     "quick": _DEFAULT | {"crop": 48, "stages": 3, "epochs": 1, "learning_rate": 0.01},
-    "fast": _DEFAULT | {"epochs": 4},
+    "fast": _DEFAULT | {"epochs": 4, "label_smoothing": 0, "weight_decay": 0.01},
     "best": _DEFAULT
     | {
         "model": "resnet18",

@@ -99,6 +99,12 @@ def test_the_threshold_is_the_highest_that_reaches_the_recall(recall, threshold)
     assert predictions.threshold_for_recall(np.arange(10) / 10, recall) == threshold
 
 
+def test_sure_answers_keep_their_order():
+    rounded = softmax(np.float32([[0, 20], [0, 25]]), axis=1)
+    first, second = predictions.in_float64(rounded)[:, 1]
+    assert first < second < rounded[0, 1] == rounded[1, 1]
+
+
 def test_verdicts_from_tiles():
     ill = np.array([0.1, 0.7, 0.4, 0.2])
     tiles, owners = np.stack([1 - ill, ill], 1), np.array([0, 0, 0, 1])

@@ -33,14 +33,14 @@ def serve(**tasks: Callable[[Job], Result]) -> None:
 
 
 def step_rate(run_steps: Callable[[int], object], batch_size: int) -> Result:
-    """Median images/s of five bursts. `run_steps(n)` returns once n steps have finished."""
+    """Median images/s of three bursts. `run_steps(n)` returns once n steps have finished."""
 
     def seconds(steps: int) -> float:
         start = time.perf_counter()
         run_steps(steps)
         return time.perf_counter() - start
 
-    seconds(5)  # compiles
-    steps = max(3, round(5 / seconds(5)))  # about a second
-    burst = statistics.median(seconds(steps) for _ in range(5))
+    seconds(3)  # compiles, and lets CUDA graphs be recorded
+    steps = max(2, round(3 / seconds(2)))  # about a second and a half
+    burst = statistics.median(seconds(steps) for _ in range(3))
     return {"images_per_second": steps * batch_size / burst}

@@ -34,7 +34,6 @@ def _trainer(job: Job, precision: str, most_devices: int | None = None) -> tuple
     """The compiled step, a state and a batch."""
     config = Config(
         model=job.model,
-        width=16,
         image_size=job.image_size,
         optimizer=job.optimizer,
         learning_rate=1e-3,

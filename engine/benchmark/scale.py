@@ -66,6 +66,10 @@ def full_size(bench: Bench) -> None:
     )
     bench.row("streaming from the first to the third epoch", "growth_gb", {"patchjet": epochs})
     shutil.rmtree(data.path)
+    unlabelled = bench.material.folder(data.count * 57_458 // 220_025, labelled=False)
+    flags = (f"--workdir={inference.trained(bench, *CNN7_BN)}", f"--data={unlabelled.path}")
+    predicted = bench.command("predict", *flags, "--format=kaggle")
+    bench.row(f"predict {unlabelled.count:,} TIFFs", "seconds", {"patchjet": predicted})
     for suffix in (".jpg", ".tif"):
         _loader(bench, bench.material.folder(min(data.count // 2, 40_000), suffix), suffix)
 

@@ -26,7 +26,7 @@ def reference(bench: Bench) -> None:
     """cnn7_bn at batch 32: the step alone, an epoch, and the whole process."""
     steps = bench.measure(bench.jobs(Job("step"), "patchjet", "pytorch", "keras"))
     bench.row("cnn7_bn step, batch 32", _RATE, steps)
-    data = bench.material.folder(bench.examples or 5120)
+    data = bench.material.folder(bench.examples or 1920)
     job, size = Job("train", data.manifest), f"{data.count:,} images"
     cold = {
         "patchjet": lambda: bench.train(data, *CNN7_BN, "--epochs=2", cold=True),
@@ -54,7 +54,7 @@ def networks(bench: Bench) -> None:
 
 
 def _augmented_epoch(bench: Bench, recipe: str) -> None:
-    config, data = recipes.configure(recipe), bench.material.folder(bench.examples or 1280, ".jpg")
+    config, data = recipes.configure(recipe), bench.material.folder(bench.examples or 640, ".jpg")
     augmentation = {
         "rotation_range": config.rotation,
         "width_shift_range": config.shift,

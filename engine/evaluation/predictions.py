@@ -39,11 +39,15 @@ class Decision:
 
     def table(self, examples: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
         """The columns of `examples`, then prediction and p_<class>. Rows of NaN get no class."""
-        probabilities = probabilities.astype(np.float64)  # so that the CSV gives back these numbers
         names = np.array(self.classes, object)[self.choose(probabilities)]
         names[np.isnan(probabilities[:, 0])] = ""
         scores = pd.DataFrame(probabilities, columns=self.columns)
         return examples.reset_index(drop=True).assign(prediction=names).join(scores)
+
+
+def in_float64(probabilities: np.ndarray) -> np.ndarray:
+    """float32 rounds every sure answer to 1. Its other classes still tell them apart."""
+    return probabilities / probabilities.sum(1, np.float64, keepdims=True)
 
 
 def threshold_for_recall(scores: np.ndarray, recall: float) -> float:
@@ -58,7 +62,7 @@ def verdicts(tiles: np.ndarray, owners: np.ndarray, rule: str, decision: Decisio
     counts = np.bincount(owners)
     starts = np.cumsum(counts) - counts
     if rule == "mean" or not decision.positive:
-        return np.add.reduceat(tiles.astype(np.float64), starts) / counts[:, None]
+        return np.add.reduceat(tiles, starts) / counts[:, None]
     suspicion = tiles[:, decision.classes.index(decision.positive)]
     return tiles[np.lexsort((-suspicion, owners))[starts]]
 

@@ -56,7 +56,7 @@ def _drawing(plot: Plot, x: str, y: str, left: float = 0.18) -> Iterator[Any]:
 
 def _short(name: object, most: int = 30) -> str:
     text = "".join(c if c.isprintable() else "?" for c in str(name))
-    return text if len(text) <= most else text[: most - 1] + "…"
+    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
 def lines(

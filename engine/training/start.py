@@ -25,7 +25,7 @@ def sized(config: Config, examples: int) -> Config:
     scale = examples / 20_000
     return config.replace(
         batch_size=batch_size,
-        epochs=config.epochs or int(np.clip(round(12 * scale**-0.6), 12, 60)),
+        epochs=config.epochs or int(np.clip(round(10 * scale**-0.6), 10, 60)),
         width=config.width or 8 * int(np.clip(round(2 * scale**0.5), 2, 6)),
         learning_rate=config.learning_rate or optimizers.USUAL_RATES[config.optimizer],
     )

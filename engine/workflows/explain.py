@@ -66,11 +66,11 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
     threshold = model.decision.threshold
     rule = "" if threshold is None else f" It calls {model.decision.positive} from {threshold:.4g}."
     return probabilities[0], {
-        "summary": f"The model gives {model.classes[target]} a probability of "
+        "summary": f"The model gives class {model.classes[target]} a probability of "
         f"{probabilities[0, target]:.3f}.{rule}",
         "picture": pictures.embedded(large, 512),
         "heat": overlay,
-        "heat_title": f"Evidence for {model.classes[target]} (Grad-CAM)",
+        "heat_title": f"Evidence for class {model.classes[target]} (Grad-CAM)",
         "heat_note": "Red is the strongest evidence within this image. "
         "It shows where the model looked, not where disease ends.",
         "tiles": {},
@@ -94,11 +94,11 @@ def _tiled(
     by_most = model.config.verdict == "max" and model.decision.positive
     rule = "its most suspicious tile's" if by_most else "the mean of its tiles'"
     return scored.verdict, {
-        "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are called {name}. "
+        "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are of class {name}. "
         f"The image's score is {rule}.",
         "picture": pictures.embedded(slide.thumbnail, 1200),
         "heat": pictures.embedded(scored.heat_map(), 1200),
-        "heat_title": f"Probability of {name}, by tile",
+        "heat_title": f"Probability of class {name}, by tile",
         "heat_note": "From 0 (blue) to 1 (red). Background is not scored.",
         "tiles": {"The highest-scoring tiles; the feature maps are of the first": cards},
         "feature_maps": _look_inside(model, tiles[0], scored.shown, layer)[1],

@@ -13,6 +13,7 @@ import pandas as pd
 from engine.config import Config
 from engine.data import decode, files, labels, parallel, sources, tables
 from engine.errors import UserError
+from engine.evaluation.predictions import in_float64
 from engine.models import classifier
 from engine.progress import Advance, Progress, quiet
 from engine.training import devices, scoring, weights
@@ -192,7 +193,7 @@ class Model:
 
 
 def _averaged(by_member: list[jax.Array], real: int) -> np.ndarray:
-    return np.mean([np.asarray(scores) for scores in by_member], axis=0)[:real]
+    return np.mean([in_float64(np.asarray(scores)[:real]) for scores in by_member], axis=0)
 
 
 def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:

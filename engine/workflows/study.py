@@ -11,7 +11,7 @@ from engine.data import classes, dataset, splits
 from engine.data.dataset import Dataset
 from engine.data.lanes import Batch
 from engine.errors import UserError
-from engine.evaluation.predictions import Decision, threshold_for_recall, verdicts
+from engine.evaluation.predictions import Decision, in_float64, threshold_for_recall, verdicts
 from engine.progress import Note, Progress
 
 
@@ -51,7 +51,9 @@ class Study:
 
     def by_example(self, probabilities: np.ndarray) -> np.ndarray:
         """From the probabilities of validation inputs, which may be tiles."""
-        return verdicts(probabilities, self.valid.owners, self.config.verdict, self.decision)
+        return verdicts(
+            in_float64(probabilities), self.valid.owners, self.config.verdict, self.decision
+        )
 
     def predictions(self, by_input: np.ndarray) -> tuple[pd.DataFrame, Decision]:
         """The validation table, under the threshold that it gives for --target_recall."""
