@@ -74,6 +74,7 @@ def probabilities(
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # the held-out score tells how it went
+        warnings.filterwarnings("ignore", "'C' was deprecated")  # Python 3.11 lacks its successor
         pipeline.fit(rows, labels)
     if hasattr(pipeline, "predict_proba"):
         return pipeline.predict_proba(unseen)
