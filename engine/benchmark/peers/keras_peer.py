@@ -54,7 +54,7 @@ def _generator(job: Job, split: str) -> Any:
         y_col="label",
         target_size=(job.image_size, job.image_size),
         color_mode="rgb" if job.channels == 3 else "grayscale",
-        class_mode="binary",
+        class_mode=None if split == "test" else "binary",
         batch_size=job.batch_size,
         shuffle=split == "train",
         validate_filenames=False,
