@@ -103,10 +103,16 @@ class Material:
                     shape=(length, length, 3),
                     dtype="uint8",
                     tile=(tile, tile),
-                    compression="jpeg",
-                    photometric="ycbcr",
+                    compression="zlib",
+                    photometric="rgb",
                     subfiletype=min(level, 1),
                     resolution=(per_centimetre,) * 2,
                     resolutionunit="centimeter",
                 )
+        # tifffile wants a JPEG codec even for tiles that are encoded, so they are relabelled here.
+        with tifffile.TiffFile(path, mode="r+") as written:
+            for page in written.pages:
+                tags = page.aspage().tags
+                tags["Compression"].overwrite(tifffile.COMPRESSION.JPEG)
+                tags["PhotometricInterpretation"].overwrite(tifffile.PHOTOMETRIC.YCBCR)
         return path

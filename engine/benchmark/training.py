@@ -44,13 +44,13 @@ def reference(bench: Bench) -> None:
 
 
 def networks(bench: Bench) -> None:
+    for name in ("dogs_vs_cats:reference", "pneumonia:reference"):
+        _augmented_epoch(bench, name)
+    _ablation(bench)
     for job in _STEPS:
         shape = f"{job.image_size}x{job.image_size}x{job.channels}"
         title = f"{job.model} step, {shape}, batch {job.batch_size}"
         bench.row(title, _RATE, bench.measure(bench.jobs(job, "patchjet", "pytorch")))
-    for name in ("dogs_vs_cats:reference", "pneumonia:reference"):
-        _augmented_epoch(bench, name)
-    _ablation(bench)
 
 
 def _augmented_epoch(bench: Bench, recipe: str) -> None:
