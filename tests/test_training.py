@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import engine
 from engine import storage
-from engine.progress import EpochEnded, quiet
+from engine.progress import Advance, EpochEnded, quiet
 from engine.training import checkpoints
 from engine.workflows import publish, study
 from engine.workflows.train import load_data
@@ -61,6 +61,13 @@ def test_the_second_epoch_compiles_nothing(images, tmp_path):
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
     assert 0 < by_epoch[0] == by_epoch[2]
+
+
+def test_a_cpu_is_never_queued_enough_steps_to_deadlock(tmp_path):
+    data, events = class_folders(tmp_path / "data", {"a": 150, "b": 150}), []
+    engine.train(tiny(data, tmp_path / "run", model="dense1", batch_size=2), events.append)
+    seen = [e.done for e in events if isinstance(e, Advance) and e.stage == "epoch 3/3"]
+    assert 0 < np.diff(seen).max() <= 2 * 8
 
 
 def test_early_stopping_keeps_the_best_epoch(images, tmp_path):

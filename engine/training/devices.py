@@ -80,6 +80,11 @@ def compute_type(config: Config) -> str:
     return "bfloat16" if float(capability) >= 8 else "float32"  # older GPUs only emulate it
 
 
+def most_queued_steps() -> int:
+    """With a long queue, XLA on a CPU blocks a thread that an all-reduce needs, and hangs."""
+    return 8 if jax.default_backend() == "cpu" else 256
+
+
 def scoring_batch(shape: tuple[int, ...]) -> int:
     """Inputs per device: enough to fill a GPU, or few enough to stay in a CPU's cache."""
     if len(shape) == 1:

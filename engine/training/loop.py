@@ -24,7 +24,6 @@ from engine.training.signals import StopRequest
 from engine.training.step import Method, State
 
 _CHUNK_SECONDS = 0.5  # between the moments at which the host waits for the devices
-_MOST_CHUNK_STEPS = 256
 _EPOCH_SAVE_SECONDS = 1.0  # epochs shorter than this share a checkpoint
 _PROFILED_STEPS = 5
 
@@ -112,7 +111,7 @@ class Loop:
             seen = min((self._done - first) * lanes.lanes, lanes.count)
             self.progress(Advance(f"epoch {epoch + 1}/{self.config.epochs}", seen, lanes.count))
             pace = 2 if seconds < _CHUNK_SECONDS / 2 else 0.5 if seconds > 2 * _CHUNK_SECONDS else 1
-            chunk = np.clip(int(self._chunk * pace), 1, _MOST_CHUNK_STEPS)
+            chunk = np.clip(int(self._chunk * pace), 1, devices.most_queued_steps())
             self._pause(self.config.checkpoint_seconds, chunk)
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -145,7 +144,7 @@ class Loop:
             for number, batch in enumerate(self.validation.batches(), 1):
                 self._compile(scorer, variables, batch.inputs)
                 results.append(scorer(variables, batch.inputs))
-                if number % 16 == 0:
+                if number % devices.most_queued_steps() == 0:
                     results[-1].block_until_ready()
                     self._pause(np.inf, self._chunk)
             return self.validation.lanes.collect(np.stack(jax.device_get(results)))
