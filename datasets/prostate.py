@@ -6,21 +6,12 @@ from engine.config import Config
 from engine.data import sources
 
 _STAINED = {"flips": "dihedral", "stain": 0.2, "contrast": 0.15, "label_smoothing": 0.1, "views": 4}
+_CORES = _STAINED | {"tiles": True, "batch_size": 32, "epochs": 12}
 RECIPES = {
-    "default": _STAINED
-    | {"tiles": True, "image_size": 96, "verdict": "mean", "batch_size": 32, "epochs": 12},
+    "default": _CORES | {"image_size": 96, "verdict": "mean"},
     "patches": _STAINED | {"image_size": 48, "balance_classes": True},
-    # The original's neural network, with its rule that one cancerous patch decides the core.
-    "reference": {
-        "tiles": True,
-        "image_size": 50,
-        "verdict": "max",
-        "model": "dense1",
-        "optimizer": "adam",
-        "schedule": "constant",
-        "epochs": 20,
-        "batch_size": 32,
-    },
+    # The original's patch size, and its rule that one cancerous patch decides the core.
+    "reference": _CORES | {"image_size": 50, "verdict": "max"},
 }
 _CLASSES = {
     "red": "cancer",
