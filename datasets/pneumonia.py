@@ -23,7 +23,6 @@ _DEFAULT = {
     "flips": "both",
     "views": 4,
 }
-_PRETRAINED = {"model": "resnet18", "pretrained": "imagenet", "stages": 3, "freeze": 2}
 _REFERENCE = {
     "model": "cnn2_64",
     "image_size": 128,
@@ -44,7 +43,16 @@ _REFERENCE = {
 }
 RECIPES = {
     "default": _DEFAULT,
-    "best": _DEFAULT | _PRETRAINED | {"image_size": 128, "epochs": 3, "learning_rate": 3e-3},
+    "best": _DEFAULT
+    | {
+        "model": "resnet18",
+        "pretrained": "imagenet",
+        "stages": 3,
+        "freeze": 2,
+        "image_size": 128,
+        "epochs": 3,
+        "learning_rate": 3e-3,
+    },
     "subtype": _DEFAULT,
     "reference": _REFERENCE,
     "reference_dense1": _REFERENCE | {"model": "dense1", "l2": 0},

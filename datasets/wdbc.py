@@ -7,9 +7,15 @@ import pandas as pd
 from engine.config import Config
 from engine.data import sources, tables
 
-_NETWORK = {"model": "mlp", "optimizer": "adamw", "batch_size": 32, "epochs": 30}
 RECIPES = {
-    "default": _NETWORK | {"learning_rate": 0.01, "weight_decay": 1.0},
+    "default": {
+        "model": "mlp",
+        "optimizer": "adamw",
+        "learning_rate": 0.01,
+        "weight_decay": 1.0,
+        "batch_size": 32,
+        "epochs": 30,
+    },
     "reference": {
         "model": "mlp",
         "optimizer": "adam",

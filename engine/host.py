@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 CACHE_PARTS = ("pixels", "unpacked", "shards", "generated", "compiled", "benchmark")
@@ -23,6 +24,24 @@ def keep_large_buffers() -> None:
         for (variable, option), value in ALLOCATOR.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextlib.contextmanager
+def variable_set(name: str, value: str) -> Iterator[None]:
+    """Sets an environment variable for a library that reads it on starting, unless the user has."""
+    ours = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(name, None)
+
+
+def advise(descriptor: int, advice: str, start: int, length: int) -> None:
+    """posix_fadvise, which is only a hint, and which macOS and pipes lack."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.posix_fadvise(descriptor, start, length, getattr(os, f"POSIX_FADV_{advice}"))
 
 
 def cores() -> int:

@@ -11,6 +11,7 @@ from samples import SIDE, class_folders, picture, save
 import engine
 from engine import UserError
 from engine.data import cache, dataset, files, inputs
+from engine.errors import PatchjetError
 from engine.progress import quiet
 from engine.workflows import recipes
 
@@ -168,3 +169,24 @@ def test_too_many_classes_are_refused(tmp_path, cli):
     (tmp_path / "t.csv").write_text("label,x\n" + "".join(f"c{n},1\n" for n in range(1001)))
     flags = (f"--data={tmp_path}/t.csv", f"--workdir={tmp_path}/run")
     assert "the limit is 1,000" in cli("--config=table", *flags, status=2).err
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [np.arange(3000), np.arange(1, 3000, 3), np.arange(3000)[::-1], [5, 5, 6, 9, 2999, 0], []],
+)
+def test_cached_pixels_are_read_in_any_order(tmp_path, rows):
+    pixels = np.random.default_rng(0).integers(256, size=(3000, 8, 8, 3), dtype=np.uint8)
+    pixels.tofile(tmp_path / "pixels")
+    cached, rows = inputs.Cached(tmp_path / "pixels", (8, 8, 3)), np.array(rows, int)
+    np.testing.assert_array_equal(inputs.read(cached, rows), pixels[rows])
+    with pytest.raises(PatchjetError, match="cut short"):
+        inputs.read(cached, np.array([2998, 3000]))
+
+
+def test_a_broken_link_is_named_and_the_rest_is_read(tmp_path):
+    root = touch(tmp_path, "a/1.png", "b/2.png")
+    (root / "b/3.png").symlink_to(root / "gone.png")
+    data = survey(root)
+    assert data.index["id"].tolist() == ["a/1.png", "b/2.png"]
+    assert data.skipped.to_numpy().tolist() == [["b/3.png", "no such file"]]

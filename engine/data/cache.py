@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -40,10 +41,8 @@ def decoded(
     index: pd.DataFrame, config: Config, keep_pixels: bool, progress: Progress
 ) -> tuple[Survey, inputs.Inputs]:
     form = decode.PixelFormat.of(config)
-    tiling = config.tiles and (config.microns_per_pixel, config.image_microns_per_pixel)
     keep_pixels |= config.tiles
-    folder = host.cache_folder(config.cache_dir, "pixels")
-    slot = _hash((os.path.abspath(config.data), form, tiling))
+    folder, slot = host.cache_folder(config.cache_dir, "pixels"), _slot(config)
     version = _hash((cv2.__version__, *(index[field].tolist() for field in Location._fields[2:])))
     entry = folder / f"{slot}-{version}"
     with filelock.FileLock(folder / f"{slot}.lock"):
@@ -58,6 +57,25 @@ def decoded(
         if keep_pixels:
             return survey, inputs.Cached(entry / "pixels", form.shape)
     return survey, inputs.Encoded(index, form)
+
+
+def read_ahead(config: Config, room: int) -> None:
+    """Brings this data's cached pixels from disk into memory while its files are still listed."""
+
+    def read(path: Path) -> None:
+        block = bytearray(2**25)
+        with contextlib.suppress(OSError), path.open("rb", buffering=0) as cached:
+            while path.stat().st_size < room and cached.readinto(block):
+                pass
+
+    for path in host.cache_folder(config.cache_dir, "pixels").glob(f"{_slot(config)}-*/pixels"):
+        threading.Thread(target=read, args=(path,), daemon=True).start()
+
+
+def _slot(config: Config) -> str:
+    """Begins the name of this data's entry. The rest of the name says what its files were like."""
+    tiling = config.tiles and (config.microns_per_pixel, config.image_microns_per_pixel)
+    return _hash((os.path.abspath(config.data), decode.PixelFormat.of(config), tiling))
 
 
 def _hash(content: object) -> str:
@@ -125,8 +143,10 @@ def _decode_chunk(
     batch = decode.decode(found, form)
     if pixels:
         with pixels.open("r+b") as cached:
-            cached.seek(start * math.prod(form.shape))
+            offset = cached.seek(start * math.prod(form.shape))
             cached.write(batch.pixels.data)
+            # Starts writing to the disk now, so that the closing fsync finds little to do.
+            host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
     problems = np.array([str(problem) for problem in batch.problems.values()], str)
     rows = np.array(list(batch.problems), int)
     return Survey(batch.digests, batch.sizes, np.ones(len(found), np.int32), problems, rows)

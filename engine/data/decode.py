@@ -126,6 +126,7 @@ def decode(batch: Sequence[Location], form: PixelFormat) -> Decoded:
     pixels = np.empty((len(batch), *form.shape), np.uint8)
     sizes = np.zeros((len(batch), 2), np.int32)
     problems = {}
+    files.read_ahead(batch)
     for row, location in enumerate(batch):
         try:
             image = read_image(location, form.bit_depth)

@@ -48,6 +48,20 @@ class Feed(abc.ABC):
         owned = self._sharding.addressable_devices_indices_map(rows.shape)
         return {device: rows[index] for device, index in owned.items()}
 
+    @property
+    def blank(self) -> Batch:
+        """A batch's shapes and types, which are enough to compile with."""
+        lanes, inputs = self.lanes.lanes, self._inputs
+        return Batch(
+            jax.ShapeDtypeStruct((lanes, *inputs.shape), inputs.dtype, sharding=self._sharding),
+            jax.ShapeDtypeStruct((lanes,), np.int32, sharding=self._sharding),
+            jax.ShapeDtypeStruct((lanes,), np.float32, sharding=self._sharding),
+        )
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Returns when batches can be taken at full speed."""
+
     @abc.abstractmethod
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """An epoch from step `start` on, shuffled if there is a seed."""
@@ -64,14 +78,20 @@ class ResidentFeed(Feed):
         self, inputs: Inputs, examples: Batch, lanes: Lanes, sharding: NamedSharding
     ) -> None:
         super().__init__(inputs, examples, lanes, sharding)
-        rows, labels, weights = self._table
-        shape = (*rows.shape, *inputs.shape)
+        self._loading = parallel.in_background(self._load_block)  # while the step is compiled
+
+    def wait(self) -> None:
+        self._loading.result()
+
+    def _load_block(self) -> Batch:
+        (rows, labels, weights), sharding = self._table, self._sharding
+        shape = (*rows.shape, *self._inputs.shape)
         parts = [
             jax.device_put(self._load(own), device, may_alias=True)
             for device, own in self._by_local_device(rows).items()
         ]
         pixels = jax.make_array_from_single_device_arrays(shape, sharding, parts)
-        self._block = Batch(pixels, place(labels, sharding), place(weights, sharding))
+        return Batch(pixels, place(labels, sharding), place(weights, sharding))
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
         # On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes.
@@ -87,10 +107,13 @@ class ResidentFeed(Feed):
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         order, take = place(self.lanes.order(seed, epoch), self._sharding), taker(self._sharding)
         for step in range(start, self.lanes.steps):
-            yield take(self._block, order, np.int32(step))
+            yield take(self._loading.result(), order, np.int32(step))
 
 
 class StreamFeed(Feed):
+    def wait(self) -> None:
+        shards.tensorflow()
+
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         order, take = self.lanes.order(seed, epoch), taker(self._sharding)
         left = np.arange(start - start % SHARD_RUN, self.lanes.steps)
@@ -134,10 +157,13 @@ class StreamFeed(Feed):
                 faults.append(fault)
                 return np.zeros((len(piece), *shape), self._inputs.dtype)
 
-        dtype = tf.as_dtype(self._inputs.dtype)
+        @tf.autograph.experimental.do_not_convert  # which takes time, and leaves files in /tmp
+        def loaded(piece: Any) -> Any:
+            return tf.numpy_function(load, [piece], tf.as_dtype(self._inputs.dtype))
+
         pipeline = (
             tf.data.Dataset.from_tensor_slices(pieces)
-            .map(lambda piece: tf.numpy_function(load, [piece], dtype), parallel.threads())
+            .map(loaded, parallel.threads())
             .batch(len(local) // together)
             .prefetch(2)
         )

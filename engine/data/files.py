@@ -1,16 +1,18 @@
 """Listing and reading the files of a folder or a zip, which look alike to all other code."""
 
+import contextlib
 import functools
 import gzip
 import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import filelock
+import numpy as np
 import pandas as pd
 import xxhash
 
@@ -45,21 +47,30 @@ def locations(index: pd.DataFrame) -> list[Location]:
 
 
 def as_index(found: list[Location]) -> pd.DataFrame:
-    try:
-        "".join(location.id for location in found).encode()
-    except UnicodeEncodeError as error:
-        name = error.object[max(0, error.start - 20) : error.end + 20]
-        raise UserError(f"The file name near {name!a} is not UTF-8. Rename it.") from None
+    _require_utf8([location.id for location in found])
     return pd.DataFrame(found, columns=list(Location._fields)).astype({"id": str})
 
 
-def of_file(path: str | Path, name: str) -> Location:
+def _require_utf8(names: list[str]) -> None:
     try:
-        status = os.stat(path)
+        "".join(names).encode()
+    except UnicodeEncodeError as error:
+        name = error.object[max(0, error.start - 20) : error.end + 20]
+        raise UserError(f"The file name near {name!a} is not UTF-8. Rename it.") from None
+
+
+def of_file(path: str | Path, name: str) -> Location:
+    size, stamp = _size_and_stamp(path)
+    return Location(name, "file" if size >= 0 else "missing", str(path), 0, max(size, 0), stamp)
+
+
+def _size_and_stamp(path: str | Path, folder: int | None = None) -> tuple[int, int]:
+    """The size is -1 if there is no such file."""
+    try:
+        status = os.stat(path, dir_fd=folder)
     except OSError:
-        return Location(name, "missing", str(path), 0, 0, 0)
-    stamp = status.st_mtime_ns ^ (status.st_ctime_ns << 1)
-    return Location(name, "file", str(path), 0, status.st_size, stamp)
+        return -1, 0
+    return status.st_size, status.st_mtime_ns ^ (status.st_ctime_ns << 1)
 
 
 def list_files(path: Path, cache_dir: str = "") -> pd.DataFrame:
@@ -68,16 +79,17 @@ def list_files(path: Path, cache_dir: str = "") -> pd.DataFrame:
         raise UserError(f"{path} does not exist. Check --data.")
     path = path.absolute()
     if path.is_dir():
-        found = list(_walk(str(path), "", ()))
+        listing = _folder_index(path)
     elif path.suffix.lower() == ".zip":
-        found = list(_members(path, ""))
+        listing = as_index(sorted(_members(path, "")))
     else:
-        found = [of_file(path, path.name)]
-    listing = as_index(sorted(found))
-    if images_in(listing).empty:  # Kaggle wraps zips in a zip
-        for inner in locations(named(listing, r"\.zip$")):
+        listing = as_index([of_file(path, path.name)])
+    zips = locations(named(listing, r"\.zip$"))
+    if zips and images_in(listing).empty:  # Kaggle wraps zips in a zip
+        found = locations(listing)
+        for inner in zips:
             found += _members(local_path(inner, cache_dir), inner.id[:-4] + "/")
-        listing = as_index(sorted(found))
+        return as_index(sorted(found))
     return listing
 
 
@@ -89,18 +101,40 @@ def images_in(listing: pd.DataFrame) -> pd.DataFrame:
     return listing[listing["id"].str.count(_NOT_IMAGES) == 0].reset_index(drop=True)
 
 
-def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> Iterator[Location]:
-    real = os.path.realpath(folder)
+def among(ids: pd.Series, others: pd.Series) -> np.ndarray:
+    """As `isin`, which takes seconds for many strings."""
+    return pd.Index(others.unique()).get_indexer(pd.Index(ids)) >= 0
+
+
+def _folder_index(root: Path) -> pd.DataFrame:
+    """Built by column, which takes half the time of an object for each file."""
+    names = sorted(_walk(str(root), "", ()))
+    _require_utf8(names)
+    folder = os.open(root, os.O_RDONLY)
+    try:
+        states = (_size_and_stamp(name, folder) for name in names)
+        sizes, stamps = np.fromiter(states, (np.int64, 2), len(names)).T
+    finally:
+        os.close(folder)
+    index = pd.DataFrame({"id": pd.Series(names, dtype=str), "kind": "file"})
+    index.loc[sizes < 0, "kind"] = "missing"
+    paths = os.path.join(root, "") + index["id"]
+    return index.assign(file=paths, offset=0, size=np.maximum(sizes, 0), stamp=stamps)
+
+
+def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> list[str]:
+    real, names = os.path.realpath(folder), []
     if real in ancestors:  # a link back up the tree
-        return
+        return []
     with os.scandir(folder) as entries:
         for entry in entries:
             if _CLUTTER.match(entry.name):
                 continue
             if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
+                names += _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
             else:
-                yield of_file(entry.path, prefix + entry.name)
+                names.append(prefix + entry.name)
+    return names
 
 
 def _members(path: Path, prefix: str) -> Iterator[Location]:
@@ -149,6 +183,16 @@ def read_bytes(location: Location) -> bytes:
         return os.pread(descriptor, location.size, location.offset)
     finally:
         os.close(descriptor)
+
+
+def read_ahead(found: Iterable[Location]) -> None:
+    """Asks for loose files all at once. Read one by one, each would wait for the disk."""
+    for location in found:
+        if location.kind == "file":
+            with contextlib.suppress(OSError):  # reading it will say what is wrong
+                descriptor = os.open(location.file, os.O_RDONLY | os.O_NONBLOCK)
+                host.advise(descriptor, "WILLNEED", 0, location.size)
+                os.close(descriptor)
 
 
 def local_path(location: Location, cache_dir: str) -> Path:

@@ -1,5 +1,6 @@
 """Where a model's inputs come from: memory, the cache, or files that are decoded on demand."""
 
+import itertools
 import math
 import os
 from pathlib import Path
@@ -10,6 +11,9 @@ import pandas as pd
 
 from engine.data import decode, files
 from engine.errors import PatchjetError, UserError
+
+_MOST_BUFFERS = 1024  # IOV_MAX
+_UNWANTED = memoryview(bytearray(2**18))  # takes the bytes between two rows, and is never read
 
 
 class Inputs(Protocol):
@@ -47,15 +51,17 @@ class Cached:
         self._file.close()
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        row_bytes = math.prod(self.shape)
-        breaks = (np.diff(rows) != 1) | (np.arange(1, len(rows)) % max(1, 2**28 // row_bytes) == 0)
-        starts = [0, *(np.flatnonzero(breaks) + 1).tolist()]
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-            run = out[start:stop]
-            if (
-                os.preadv(self._file.fileno(), [run.data], int(rows[start]) * row_bytes)
-                < run.nbytes
-            ):
+        """Nearby rows come in one call, since each call waits its turn for Python's lock."""
+        size = math.prod(self.shape)
+        gaps = (np.diff(rows, prepend=-1).astype(np.int64) - 1) * size
+        at_once = max(1, min(_MOST_BUFFERS // 2, 2**28 // size))
+        begins = (gaps < 0) | (gaps > len(_UNWANTED)) | (np.arange(len(rows)) % at_once == 0)
+        gaps[begins], starts = 0, np.flatnonzero(begins).tolist()
+        for start, stop in itertools.pairwise([*starts, len(rows)]):
+            pairs = zip(gaps[start:stop].tolist(), out[start:stop], strict=True)
+            buffers = [buffer for gap, row in pairs for buffer in (_UNWANTED[:gap], row.data)]
+            first, last = int(rows[start]) * size, int(rows[stop - 1]) * size
+            if first + os.preadv(self._file.fileno(), buffers, first) < last + size:
                 raise PatchjetError(f"{self._file.name} was cut short. Run the command again.")
 
 
@@ -67,8 +73,9 @@ class Encoded:
         self._locations, self._form = files.locations(index), form
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
-        for position, row in enumerate(rows.tolist()):
-            location = self._locations[row]
+        found = [self._locations[row] for row in rows.tolist()]
+        files.read_ahead(found)
+        for position, location in enumerate(found):
             try:
                 image = decode.read_image(location, self._form.bit_depth)
                 out[position] = decode.fit(image, self._form)

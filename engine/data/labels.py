@@ -1,10 +1,12 @@
 """Labels, groups and splits from a table, and matching its ids to files."""
 
+import functools
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from engine.config import Config
@@ -17,7 +19,7 @@ LABELS = ("label", "class", "diagnosis", "target", "category")
 _PATIENTS = ("patient", "patient_id", "subject", "subject_id", "case_id")
 GROUPS = ("group", *_PATIENTS, "slide", "slide_id", "wsi")
 _MISSING = ("na", "nan", "n/a", "#n/a", "<na>", "null")
-_EXTENSION = re.compile(r"\.(tiff?|jpe?g|png|bmp|gif|webp|svs|ndpi)$", re.IGNORECASE)
+_EXTENSIONS = {"tif", "tiff", "jpg", "jpeg", "png", "bmp", "gif", "webp", "svs", "ndpi"}
 
 
 def columns(table: Table, config: Config) -> dict[str, str]:
@@ -44,8 +46,9 @@ def annotations(table: Table, config: Config) -> pd.DataFrame:
         for line in rows.index[splits.isna()][:1]:
             raise table.fault(line, "split", f"{rows['split'][line]} is not train, valid or test.")
         rows["split"] = splits
-    absent = {"id": [str(row) for row in range(len(rows))], "group": "", "split": ""}
-    return rows.assign(**{role: value for role, value in absent.items() if role not in rows})
+    if "id" not in rows:
+        rows["id"] = np.arange(len(rows)).astype(str)
+    return rows.assign(**{role: "" for role in ("group", "split") if role not in rows})
 
 
 def _canonical(labels: pd.Series) -> pd.Series:
@@ -75,27 +78,35 @@ def without_repeats(rows: pd.DataFrame, table: str) -> pd.DataFrame:
 
 def match(ids: Sequence[str], paths: Sequence[str], table: str) -> list[int]:
     """For each id the position of its file among `paths`, or -1."""
-    by_stem = defaultdict(list)
-    for position, path in enumerate(paths):
-        by_stem[_stem(path)].append(position)
-    exact = {path: position for position, path in enumerate(paths)}
-    positions = []
-    for name in ids:
+    stems = list(map(_stem, paths))
+    by_stem = dict(zip(stems, range(len(paths)), strict=True))
+    namesakes = defaultdict(list)
+    for position in np.flatnonzero(pd.Index(stems, object).duplicated(keep=False)).tolist():
+        namesakes[stems[position]].append(position)
+    exact = functools.cache(lambda: dict(zip(paths, range(len(paths)), strict=True)))
+
+    def position_of(name: str) -> int:
         path = name.replace("\\", "/")
-        candidates = [exact[path]] if path in exact else by_stem.get(_stem(path), [-1])
-        if candidates != [-1] and (len(candidates) > 1 or "/" in path):
-            candidates = _closest(path, {position: paths[position] for position in candidates})
+        stem = _stem(path)
+        if stem not in by_stem or (stem not in namesakes and "/" not in path):
+            return by_stem.get(stem, -1)
+        if path in exact():
+            return exact()[path]
+        candidates = _closest(path, {i: paths[i] for i in namesakes.get(stem, [by_stem[stem]])})
         if len(candidates) > 1:
             raise UserError(
                 f"{name} in {table} could be any of {some(paths[i] for i in candidates)}. "
                 "Give its folder and extension."
             )
-        positions.append(candidates[0] if candidates else -1)
-    return positions
+        return candidates[0] if candidates else -1
+
+    return list(map(position_of, ids))
 
 
 def _stem(path: str) -> str:
-    return unicodedata.normalize("NFC", _EXTENSION.sub("", path.rpartition("/")[2]))
+    name = path.rpartition("/")[2]
+    stem, dot, extension = name.rpartition(".")
+    return unicodedata.normalize("NFC", stem if dot and extension.lower() in _EXTENSIONS else name)
 
 
 def _closest(path: str, candidates: dict[int, str]) -> list[int]:
@@ -111,7 +122,10 @@ def _closest(path: str, candidates: dict[int, str]) -> list[int]:
 
 
 def attach(images: pd.DataFrame, table: Table, config: Config) -> pd.DataFrame:
-    """`images` with the table's labels, and a row of kind "missing" for each id without a file."""
+    """`images`, as their folders place them, with the table's labels in place of the folders'.
+
+    An id without a file adds a row of kind "missing".
+    """
     table.required(config.id_column, IDS, "id_column")
     rows = annotations(table, config)
     paths = images["id"].tolist()
@@ -121,14 +135,12 @@ def attach(images: pd.DataFrame, table: Table, config: Config) -> pd.DataFrame:
             f"No id in {table.name} matches a file. Its ids look like {some(rows['id'][:2])}; "
             + (f"the files look like {some(paths[:2])}." if paths else "there are no images.")
         )
-    rows["id"] = [paths[i] if i >= 0 else n for i, n in zip(positions, rows["id"], strict=True)]
+    rows["file"] = positions
+    rows["id"] = rows["id"].where(rows["file"] < 0, images["id"].array.take(positions))
     rows = without_repeats(rows, table.name)
-    placed = layout.from_folders(images).drop(columns=["label", "group"])
-    exact = placed.astype({"stamp": "Int64"})  # a missing row would round plain integers
-    listed = rows.merge(exact, on="id", how="left", suffixes=("", "_by_folder"))
-    by_folder = listed.pop("split_by_folder").fillna("")
-    listed["split"] = listed["split"].where(listed["split"] != "", by_folder)
-    listed = listed.fillna({"kind": "missing", "file": "", "offset": 0, "size": 0, "stamp": 0})
-    listed = listed.astype(dict.fromkeys(("offset", "size", "stamp"), "int64"))
-    unlisted = placed[~placed["id"].isin(rows["id"])].assign(label="", group="")
-    return pd.concat([listed, unlisted]).sort_values("id", ignore_index=True)
+    present, absent = rows[rows["file"] >= 0], rows[rows["file"] < 0]
+    given = present.set_index("file").reindex(images.index, fill_value="")
+    split = given["split"].where(given["split"] != "", images["split"])
+    index = images.assign(label=given["label"], group=given["group"], split=split)
+    missing = absent.assign(kind="missing", file="", offset=0, size=0, stamp=0)
+    return pd.concat([index, missing]).sort_values("id", ignore_index=True)

@@ -24,6 +24,14 @@ def in_threads(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         yield from _a_little_ahead(pool, work, items, 2 * threads())
 
 
+def in_background(work: Callable[[], T]) -> Future[T]:
+    pool = ThreadPoolExecutor(1)
+    try:
+        return pool.submit(work)
+    finally:
+        pool.shutdown(wait=False)
+
+
 def in_processes(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
     """For work that holds Python's lock. Starting the processes takes about half a second."""
     from joblib.externals import loky

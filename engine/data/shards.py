@@ -27,7 +27,9 @@ _FRAME_BEFORE, _FRAME_AFTER = 12, 4  # a record's length and checksums
 def tensorflow() -> Any:
     """TensorFlow, kept off the GPU. It costs seconds to import, so only its users call this."""
     try:
-        import tensorflow as tf
+        # Or TensorFlow would load Keras too, which takes as long again. tf.keras still works.
+        with host.variable_set("TF_USE_LEGACY_KERAS", "1"):
+            import tensorflow as tf
     except ImportError:
         raise UserError(
             "Shards, TFDS and --feed=stream need TensorFlow: pip install tensorflow-cpu "

@@ -40,7 +40,8 @@ def find_images(
     images = files.images_in(found)
     if path.suffix.lower() in tables.SUFFIXES:
         table = tables.read(files.of_file(path, path.name))
-        return labels.attach(_with_outside_files(images, table, config), table, config)
+        by_folder = layout.from_folders(_with_outside_files(images, table, config))
+        return labels.attach(by_folder, table, config)
     single = re.search(hdf5.IMAGES, path.name)
     arrays = found[found["id"] == path.name] if single else files.named(found, hdf5.IMAGES)
     if len(arrays):
@@ -49,8 +50,9 @@ def find_images(
         raise UserError(f"{path} holds no images. Check --data.")
     by_folder = layout.from_folders(images)
     in_classes = len(set(by_folder["label"].unique()) - {""}) > 1
-    chosen = _label_table(files.named(found, label_table), config, optional=in_classes)
-    return labels.attach(images, chosen, config) if chosen else by_folder
+    candidates = files.named(files.named(found, tables.NAMES), label_table)
+    chosen = _label_table(candidates, config, optional=in_classes)
+    return labels.attach(by_folder, chosen, config) if chosen else by_folder
 
 
 def _label_table(candidates: pd.DataFrame, config: Config, optional: bool) -> tables.Table | None:
@@ -107,7 +109,7 @@ def find_unlabelled(config: Config) -> pd.DataFrame:
 def read_table(config: Config) -> tables.Table:
     """The CSV that --data is, or the only one in it."""
     found = files.list_files(data_path(config), config.cache_dir)
-    candidates = files.named(found, r"\.(csv|tsv|txt)$")
+    candidates = files.named(found, tables.NAMES)
     if len(candidates) != 1:
         raise UserError(
             f"{config.data} must be a CSV file or hold just one; it has {len(candidates)}."

@@ -17,8 +17,11 @@ from engine.data.files import Location
 from engine.errors import UserError, some
 
 SUFFIXES = (".csv", ".tsv", ".txt")
+NAMES = r"\.(csv|tsv|txt)$"
 _EMPTY = "the cell is empty. Fill it in or delete the row."
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+Rows = dict[int, tuple[str, ...]]  # tuples, which the garbage collector need not follow
 
 
 def key(header: str) -> str:
@@ -113,7 +116,7 @@ def read(location: Location) -> Table:
     except (csv.Error, *files.READ_ERRORS) as error:
         raise UserError(f"{name} cannot be read as a table: {error}.") from None
     header_line = _header_line(rows)
-    header = [key(cell) for cell in rows.get(header_line, [])]
+    header = [key(cell) for cell in rows.get(header_line, ())]
     while header and not header[-1]:
         header.pop()
     body = {line: row for line, row in rows.items() if line > header_line}
@@ -124,18 +127,18 @@ def read(location: Location) -> Table:
         if len(row) != width:
             if any(row[width:]):
                 raise UserError(f"{name}, line {line} has more cells than the header's {width}.")
-            body[line] = row[:width] + [""] * (width - len(row))
+            body[line] = row[:width] + ("",) * (width - len(row))
     cells = pd.DataFrame(list(body.values()), index=list(body), columns=header)
     return Table(name, _named_columns(name, cells), separator)
 
 
-def _rows(text: str, separator: str, limit: int | None = None) -> dict[int, list[str]]:
+def _rows(text: str, separator: str, limit: int | None = None) -> Rows:
     """The rows that are not blank, by line number."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    numbered = ((reader.line_num, [*map(str.strip, row)]) for row in reader)
+    numbered = ((reader.line_num, tuple(map(str.strip, row))) for row in reader)
     rows = {line: row for line, row in itertools.islice(numbered, limit) if any(row)}
     if "'" in text:
-        return {line: list(map(storage.unescaped, row)) for line, row in rows.items()}
+        return {line: tuple(map(storage.unescaped, row)) for line, row in rows.items()}
     return rows
 
 
@@ -145,7 +148,7 @@ def _regularity(text: str, separator: str) -> tuple[int, bool]:
     return sum(len(row) > 1 for row in rows), separator != ","
 
 
-def _header_line(rows: dict[int, list[str]]) -> int:
+def _header_line(rows: Rows) -> int:
     """The first row that is nearly as full as most. Titles and notes above it are sparser."""
     first = dict(itertools.islice(rows.items(), 50))
     filled = {line: sum(map(bool, row)) for line, row in first.items()}

@@ -36,12 +36,10 @@ def prepare(cpu_devices: int = 0) -> None:
 def _start_cpu_devices(count: int) -> None:
     """XLA splits few of its operations over cores, but it runs devices side by side."""
     jax.config.update("jax_num_cpu_devices", count)
-    if count == host.cores() and not _has_gpu() and "PJRT_NPROC" not in os.environ:
-        os.environ["PJRT_NPROC"] = "1"  # or each device would also hand work to the busy cores
-        try:
+    if count == host.cores() and not _has_gpu():
+        # Or each device would also hand work to the busy cores.
+        with host.variable_set("PJRT_NPROC", "1"):
             jax.devices()
-        finally:
-            del os.environ["PJRT_NPROC"]
 
 
 def _has_gpu() -> bool:

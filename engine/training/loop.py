@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from engine.config import Config
+from engine.data import parallel
 from engine.data.feeds import Feed, place
 from engine.data.lanes import Batch
 from engine.errors import Interrupted, PatchjetError
@@ -26,6 +27,7 @@ from engine.training.step import Method, State
 _CHUNK_SECONDS = 0.5  # between the moments at which the host waits for the devices
 _EPOCH_SAVE_SECONDS = 1.0  # epochs shorter than this share a checkpoint
 _PROFILED_STEPS = 5
+_VALIDATED_AT_ONCE = 8  # batches, between looks at the stop signal
 
 
 def epoch_row(
@@ -61,7 +63,6 @@ class Loop:
     progress: Progress
     stopwatch: Stopwatch
     _stop: StopRequest = field(default_factory=StopRequest)
-    _compiled: set[Any] = field(default_factory=set)
 
     def run(self, start: State) -> tuple[Record, np.ndarray]:
         """Trains on from the last checkpoint. Also scores validation data with the kept weights."""
@@ -75,6 +76,7 @@ class Loop:
         if restored and not self._record.finished:
             self.progress(Note(f"Resuming at step {self._done:,} of {int(state.total_steps):,}."))
         self._state = self._replicated(state)
+        self._get_ready()
         self._chunk, self._saved_at = 1, time.monotonic()
         latest = None
         with self._stop:
@@ -85,6 +87,28 @@ class Loop:
                 kept = self._replicated(self._best) if self._best else self._state.variables
                 latest = self._validate(kept, self.config.views)
         return self._record, latest
+
+    def _get_ready(self) -> None:
+        """Compiles while the feeds load, so that neither counts as part of the first epoch."""
+        state, inputs = self._state, self.validation.blank.inputs
+        programs = [(step.trainer(self.method, self.sharding), (state, self.training.blank))]
+        for views in sorted({self._views(1), self.config.views}):
+            programs.append((self._scorer(views), (state.variables, inputs)))
+        with self.stopwatch("compiling"):
+            # Tracing needs Python's lock, but XLA does not: it works while the next is traced.
+            compiling = [parallel.in_background(f.lower(*like).compile) for f, like in programs]
+            with self.stopwatch("decoding"):
+                self.training.wait()
+                self.validation.wait()
+            for program in compiling:
+                program.result()
+
+    def _scorer(self, views: int) -> Any:
+        return scoring.scorer(self.method.model, views, self.sharding)
+
+    def _views(self, epoch: int) -> int:
+        """Further views cost as much as the first, so they wait for an epoch that may be kept."""
+        return self.config.views if self.config.patience or epoch == self.config.epochs else 1
 
     def _replicated(self, tree: Any) -> Any:
         everywhere = devices.everywhere(self.sharding)
@@ -97,16 +121,15 @@ class Loop:
         trainer = step.trainer(self.method, self.sharding)
         while self._done < first + lanes.steps:
             profiling = self.config.profile and self._done == 1
-            started, compiled = time.monotonic(), self.stopwatch.seconds.get("compiling", 0)
+            started = time.monotonic()
             with self.stopwatch("training"), self._trace(profiling):
                 for batch in itertools.islice(
                     batches, _PROFILED_STEPS if profiling else self._chunk
                 ):
-                    self._compile(trainer, self._state, batch)
                     self._state = trainer(self._state, batch)
                     self._done += 1
                 require_finite(np.array(self._state.totals), f"by step {self._done:,}")
-            seconds = time.monotonic() - started - self.stopwatch.seconds["compiling"] + compiled
+            seconds = time.monotonic() - started
             self._record.epoch_seconds += seconds
             seen = min((self._done - first) * lanes.lanes, lanes.count)
             self.progress(Advance(f"epoch {epoch + 1}/{self.config.epochs}", seen, lanes.count))
@@ -123,13 +146,6 @@ class Loop:
             yield batch
             asked = time.perf_counter()
 
-    def _compile(self, function: Any, *arguments: Any) -> None:
-        """Ahead of the first call, so that its time is not taken for training."""
-        if function not in self._compiled:
-            with self.stopwatch("compiling"):
-                function.lower(*arguments).compile()
-            self._compiled.add(function)
-
     def _trace(self, wanted: bool) -> Any:
         folder = Path(self.config.workdir) / "tensorboard"
         return (
@@ -139,12 +155,11 @@ class Loop:
         )
 
     def _validate(self, variables: Variables, views: int) -> np.ndarray:
-        scorer, results = scoring.scorer(self.method.model, views, self.sharding), []
+        scorer, results = self._scorer(views), []
         with self.stopwatch("validating"):
             for number, batch in enumerate(self.validation.batches(), 1):
-                self._compile(scorer, variables, batch.inputs)
                 results.append(scorer(variables, batch.inputs))
-                if number % devices.most_queued_steps() == 0:
+                if number % _VALIDATED_AT_ONCE == 0:
                     results[-1].block_until_ready()
                     self._pause(np.inf, self._chunk)
             return self.validation.lanes.collect(np.stack(jax.device_get(results)))
@@ -152,9 +167,7 @@ class Loop:
     def _end_epoch(self) -> np.ndarray:
         config, record = self.config, self._record
         epoch = len(record.history) + 1
-        # Further views cost as much as the first, so they wait for an epoch that may be kept.
-        views = config.views if config.patience or epoch == config.epochs else 1
-        probabilities = self._validate(self._state.variables, views)
+        probabilities = self._validate(self._state.variables, self._views(epoch))
         require_finite(probabilities, f"on validation data after epoch {epoch}")
         totals, count = np.array(self._state.totals), self.training.lanes.count
         row = epoch_row(epoch, totals, self.judge(probabilities), count, record.epoch_seconds)

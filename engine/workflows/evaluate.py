@@ -10,7 +10,7 @@ import pandas as pd
 import xxhash
 
 from engine import storage
-from engine.data import dataset, decode, sources
+from engine.data import dataset, decode, files, sources
 from engine.errors import UserError, some
 from engine.evaluation import metrics
 from engine.progress import Note, Progress, quiet
@@ -45,9 +45,6 @@ def evaluate(
     """
     if split and split not in SPLITS:
         raise UserError(f"--split cannot be {split}. Choose from {some(SPLITS, 4)}.")
-    if not data:  # the resolution given in training holds for the run's own images only
-        trained = run_folder.members(Path(workdir))[0].config
-        changes.setdefault("image_microns_per_pixel", trained.image_microns_per_pixel)
     model = load(workdir, report=changes.pop("report", True), **changes)
     scored = _score(model, str(data), split, progress)
     scores = metrics.score(scored.table, model.decision) | scored.about
@@ -78,6 +75,9 @@ def _score(model: Model, data: str, split: str, progress: Progress) -> Scored:
     run = model.runs[0]
     own = run.examples()
     source = data or run.config.data
+    if not data:  # the resolution given in training holds for the run's own images only
+        microns = model.config.image_microns_per_pixel or run.config.image_microns_per_pixel
+        model.config = model.config.replace(image_microns_per_pixel=microns)
     if not data and split in ("", "valid"):
         shared = all(member.examples()["split"].equals(own["split"]) for member in model.runs)
         if not shared or not _reachable(source):
@@ -89,13 +89,13 @@ def _score(model: Model, data: str, split: str, progress: Progress) -> Scored:
     if found.empty:
         raise UserError(f"Nothing in {source} has a label. Use `predict` for unlabelled data.")
     has_splits = found["split"].isin(["valid", "test"]).any() and found["split"].nunique() > 1
-    is_own = not data or own["id"].isin(found["id"]).all()
+    is_own = not data or files.among(own["id"], found["id"]).all()
     if not split:
         validated = is_own or (found["split"] == "valid").any()
         split = "all" if data and not has_splits else "valid" if validated else "test"
     if is_own and split != "all":
         chosen = own.loc[own["split"] == split, _DESCRIPTION]
-        if len(gone := chosen["id"][~chosen["id"].isin(found["id"])]):
+        if len(gone := chosen["id"][~files.among(chosen["id"], found["id"])]):
             raise UserError(f"{len(gone):,} examples of the run are not in {source}: {some(gone)}.")
         examples = chosen.merge(found.drop(columns=_DESCRIPTION[1:]), on="id")
         method = run.split_method if split == "valid" else f"the run's {split} split"

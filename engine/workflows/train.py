@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 from jax.sharding import NamedSharding
 
-from engine import storage
+from engine import host, storage
 from engine.config import Config
-from engine.data import feeds, shards
+from engine.data import cache, feeds
 from engine.data.dataset import Dataset
 from engine.data.lanes import Lanes
 from engine.errors import PatchjetError, UserError
@@ -49,6 +49,8 @@ def train(config: Config, progress: Progress = quiet) -> Run:
 
 def load_data(config: Config, progress: Progress) -> tuple[Dataset, str]:
     """The data, and the feed that suits it."""
+    if config.feed != "stream" and jax.process_count() == 1:  # else each needs only a part
+        cache.read_ahead(config, host.free_memory() // 2)
     found = recipes.find(config)
     feed, free = config.feed, devices.free_bytes()
     if feed == "auto":
@@ -99,8 +101,7 @@ class Training:
         with self.claimed(), _naming_memory(config):
             sharding = devices.by_lane(config.batch_size, 1 if study.data.features else None)
             progress(Note(self._summary(state, sharding)))
-            with stopwatch("decoding"):
-                training, validation = self._feeds(sharding)
+            training, validation = self._feeds(sharding)
             log = EpochLog(path, config.report)
             loop = Loop(
                 config,
@@ -159,8 +160,6 @@ class Training:
 
     def _feeds(self, sharding: NamedSharding) -> tuple[feeds.Feed, feeds.Feed]:
         study, source = self.study, self.study.data.inputs
-        if self.config.feed == "stream":
-            shards.tensorflow()  # its import should not count as part of the first epoch
         kind = feeds.StreamFeed if self.config.feed == "stream" else feeds.ResidentFeed
         scoring = Lanes(
             len(study.valid.rows), devices.scoring_batch(source.shape) * sharding.mesh.size
