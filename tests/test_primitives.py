@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from engine.models import primitives
+from engine.models import primitives, winograd
 
 
 def assert_same_function(ours, reference, *shapes):
@@ -26,14 +26,16 @@ def assert_same_function(ours, reference, *shapes):
 @pytest.mark.parametrize(
     ("shape", "size", "stride", "padding"),
     [
-        ((4, 12, 12, 8), 3, 1, "SAME"),
-        ((5, 13, 10, 9), 3, 1, "VALID"),
+        ((16, 12, 12, 8), 3, 1, "SAME"),
+        ((24, 13, 10, 9), 3, 1, "VALID"),
         ((2, 3, 3, 16), 3, 1, "SAME"),
         ((2, 9, 8, 8), 3, 2, ((1, 1), (1, 1))),
         ((2, 9, 9, 8), 1, 2, "SAME"),
         ((4, 48, 48, 3), 7, 2, "SAME"),
         ((3, 27, 22, 1), 7, 2, ((3, 3), (3, 3))),
         ((2, 11, 11, 3), 3, 1, "VALID"),
+        ((2, 15, 14, 3), 5, 3, "VALID"),
+        ((2, 11, 8, 3), 2, 4, "SAME"),
         ((2, 10, 12, 1), 3, 1, "SAME"),
     ],
 )
@@ -44,6 +46,17 @@ def test_convolution_equals_lax(shape, size, stride, padding):
         lambda x, k: lax.conv_general_dilated(x, k, (stride,) * 2, padding, None, None, layout),
         shape,
         (size, size, shape[3], 6),
+    )
+
+
+@pytest.mark.parametrize("tile", [3, 4, 5, 6])
+def test_every_winograd_tile_equals_lax(tile):
+    layout = ("NHWC", "HWIO", "NHWC")
+    assert_same_function(
+        lambda x, k: winograd.convolve(x, k, tile),
+        lambda x, k: lax.conv_general_dilated(x, k, (1, 1), "VALID", None, None, layout),
+        (2, 14, 9, 32),
+        (3, 3, 32, 5),
     )
 
 

@@ -41,6 +41,7 @@ def step_rate(run_steps: Callable[[int], object], batch_size: int) -> Result:
         return time.perf_counter() - start
 
     seconds(3)  # compiles, and lets CUDA graphs be recorded
+    seconds(8)  # lets the heap grow to its size
     steps = max(2, round(3 / seconds(2)))  # about a second and a half
     burst = statistics.median(seconds(steps) for _ in range(3))
     return {"images_per_second": steps * batch_size / burst}

@@ -10,7 +10,7 @@ import psutil
 
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.config import Config
-from engine.data import dataset, decode, feeds, files, sources
+from engine.data import dataset, decode, feeds, files, parallel, sources
 from engine.data.inputs import InMemory
 from engine.data.lanes import Batch, Lanes
 from engine.models import classifier
@@ -59,9 +59,10 @@ def step(job: Job, most_devices: int | None = None) -> Result:
 
     def run(count: int) -> None:
         nonlocal state
-        for _ in range(count):
-            state = trainer(state, batch)
-        jax.block_until_ready(state)
+        for chunk in parallel.chunks(range(count), devices.most_queued_steps()):  # as the loop does
+            for _ in chunk:
+                state = trainer(state, batch)
+            jax.block_until_ready(state)
 
     return step_rate(run, job.batch_size)
 

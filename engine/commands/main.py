@@ -8,6 +8,7 @@ import os
 import sys
 from typing import NoReturn
 
+from engine import host
 from engine.commands import flags
 from engine.errors import Interrupted, PatchjetError, UserError, suggestion
 
@@ -36,6 +37,7 @@ _QUIET_LIBRARIES = {
 def main() -> NoReturn:
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
+    host.keep_large_buffers()  # before any library starts a thread, which would get its own arena
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)
     gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
     status = run(sys.argv[1:])

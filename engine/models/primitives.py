@@ -28,59 +28,66 @@ def convolve(x: Array, kernel: Array, stride: int = 1, padding: str | Margins = 
     if jax.default_backend() != "cpu" or x.dtype != jnp.float32:
         return lax.conv_general_dilated(x, kernel, strides, margins, dimension_numbers=_NHWC)
     x = jnp.pad(x, ((0, 0), *margins, (0, 0)))
-    if stride == 2 and 3 < size <= 10 and channels <= 4:
-        return _stem(x, kernel)
     if channels < 8:
-        return _as_planar_product(x, kernel, stride)
-    # Transforming the kernel costs the same for any batch, so few tiles do not repay it.
-    tiles = len(x) * -(-(x.shape[1] - 2) // 4) * -(-(x.shape[2] - 2) // 4)
-    if size == 3 and stride == 1 and tiles >= 32 and min(x.shape[1:3]) > 5:
-        return winograd.convolve(x, kernel)
+        return _of_few_channels(stride, x, kernel)
+    tile = winograd.best_tile(len(x), x.shape[1] - 2, x.shape[2] - 2)
+    if size == 3 and stride == 1 and tile:
+        return winograd.convolve(x, kernel, tile)
     return _as_product(x, kernel, stride)
 
 
 _NHWC = ("NHWC", "HWIO", "NHWC")
 
 
-def _windows(x: Array, size: int, stride: int) -> list[Array]:
-    """Of [any, H, W, ...]: what each position of the kernel sees."""
-    height, width = (side - size + 1 for side in x.shape[1:3])
-    return [
-        x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)
-    ]
-
-
 def _as_product(x: Array, kernel: Array, stride: int) -> Array:
     """One matrix product with the unfolded windows, whose gradients are matrix products too."""
-    unfolded = jnp.concatenate(_windows(x, len(kernel), stride), 3)
-    return unfolded @ kernel.reshape(-1, kernel.shape[3])
-
-
-def _as_planar_product(x: Array, kernel: Array, stride: int) -> Array:
-    """The same for few channels, which unfold in long runs only as separate planes."""
-    planes = lax.optimization_barrier(lax.collapse(x.transpose(3, 0, 1, 2), 0, 2))
-    unfolded = jnp.stack(_windows(planes, len(kernel), stride))
-    matrix = kernel.reshape(-1, kernel.shape[3])
-    y = jnp.einsum("fp,fk->pk", unfolded.reshape(len(matrix), -1), matrix)
-    return y.reshape(len(x), *unfolded.shape[2:], -1)
-
-
-def _stem(x: Array, kernel: Array) -> Array:
-    """A wide kernel of stride 2 on few channels, as a 3x3 one on blocks of 4x4 pixels."""
-    size, _, channels, filters = kernel.shape
-    height, width = ((side - size) // 2 + 1 for side in x.shape[1:3])
-    rows, columns = -(-height // 2), -(-width // 2)
-    extra = ((0, 4 * rows + 8 - x.shape[1]), (0, 4 * columns + 8 - x.shape[2]))
-    blocks = space_to_depth(jnp.pad(x, ((0, 0), *extra, (0, 0))), 4)
-    shifted = [
-        jnp.pad(kernel, ((i, 12 - size - i), (j, 12 - size - j), (0, 0), (0, 0)))
-        for i in (0, 2)
-        for j in (0, 2)
+    size = len(kernel)
+    height, width = (side - size + 1 for side in x.shape[1:3])
+    windows = [
+        x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)
     ]
-    folded = jnp.concatenate(shifted, 3).reshape(3, 4, 3, 4, channels, -1).swapaxes(1, 2)
-    y = convolve(blocks, folded.reshape(3, 3, 16 * channels, -1), 1, "VALID")
-    y = y.reshape(-1, rows, columns, 2, 2 * filters).swapaxes(2, 3)
-    return y.reshape(-1, 2 * rows, 2 * columns, filters)[:, :height, :width]
+    return jnp.concatenate(windows, 3) @ kernel.reshape(-1, kernel.shape[3])
+
+
+def _direct(stride: int, x: Array, kernel: Array) -> Array:
+    return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=_NHWC)
+
+
+def _direct_forward(stride: int, x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _direct(stride, x, kernel), (x, kernel)
+
+
+def _planar_backward(
+    stride: int, saved: tuple[Array, Array], gradient: Array
+) -> tuple[Array, Array]:
+    x, kernel = saved
+    (d_x,) = jax.linear_transpose(lambda x: _direct(stride, x, kernel), x)(gradient)
+    unfolded = _planar_windows(x, len(kernel), stride, *gradient.shape[1:3])
+    return d_x, (unfolded @ gradient.reshape(-1, gradient.shape[3])).reshape(kernel.shape)
+
+
+# With few channels XLA's own convolution is the fastest, but not its gradient for the kernel.
+_of_few_channels = jax.custom_vjp(_direct, nondiff_argnums=(0,))
+_of_few_channels.defvjp(_direct_forward, _planar_backward)
+
+
+def _planar_windows(x: Array, size: int, stride: int, height: int, width: int) -> Array:
+    """[size * size * C, N * height * width], copied in long runs: by plane, and axis by axis."""
+    count, _, _, channels = x.shape
+    rows, columns = (side + (size - 1) // stride for side in (height, width))
+    extra = [
+        (0, stride * wanted - side, 0)
+        for wanted, side in zip((rows, columns), x.shape[1:3], strict=True)
+    ]
+    x = lax.pad(x, np.float32(0), [(0, 0, 0), *extra, (0, 0, 0)])
+    x = x.reshape(count, rows, stride, columns, stride, channels)
+    planes = lax.optimization_barrier(x.transpose(4, 2, 5, 0, 1, 3))  # one for each phase
+    shifted = [planes[j % stride, ..., j // stride :][..., :width] for j in range(size)]
+    planes = lax.optimization_barrier(jnp.stack(shifted, 1)).reshape(stride, -1, rows * width)
+    shifted = [
+        planes[i % stride, :, i // stride * width :][:, : height * width] for i in range(size)
+    ]
+    return lax.optimization_barrier(jnp.stack(shifted)).reshape(size * size * channels, -1)
 
 
 def space_to_depth(x: Array, block: int) -> Array:
@@ -121,7 +128,7 @@ def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
     else:
         corners = jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
         spread = jnp.where(winner[:, :, None, :, None] == corners, gradient[:, :, None, :, None], 0)
-    return (spread.reshape(count, 2 * rows, 2 * columns, channels),)
+    return (lax.optimization_barrier(spread).reshape(count, 2 * rows, 2 * columns, channels),)
 
 
 _max_pool.defvjp(_pool_forward, _pool_backward)
