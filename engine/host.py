@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -24,6 +25,11 @@ def keep_large_buffers() -> None:
         for (variable, option), value in ALLOCATOR.items():
             if variable not in os.environ:
                 ctypes.CDLL(None).mallopt(option, value)
+
+
+def collect_rarely() -> None:
+    """Imports, listing and tracing make many objects, and little garbage."""
+    gc.set_threshold(100_000)
 
 
 @contextlib.contextmanager

@@ -34,13 +34,32 @@ def under_slurm(*flags):
     return [start(*flags, **job, SLURM_PROCID=n, SLURM_LOCALID=n) for n in "01"]
 
 
-@pytest.mark.parametrize(("launch", "feed"), [(by_flags, "stream"), (under_slurm, "resident")])
+def under_open_mpi_5(*flags):
+    port = free_port()
+    job = {
+        "PRTE_LAUNCHED": "1",
+        "PMIX_NAMESPACE": "prterun-localhost-21825@1",
+        "OMPI_COMM_WORLD_SIZE": "2",
+        "JAX_COORDINATOR_PORT": str(port),
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+    }
+    return [
+        start(*flags, **job, OMPI_COMM_WORLD_RANK=n, OMPI_COMM_WORLD_LOCAL_RANK=n) for n in "01"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("launch", "feed"),
+    [(by_flags, "stream"), (under_slurm, "resident"), (under_open_mpi_5, "resident")],
+)
 def test_two_processes_train_the_model_of_one(images, tmp_path, launch, feed):
     processes = launch(*tiny_flags(images, tmp_path / "two", feed=feed, **SETTINGS))
-    (first, log), (second, _) = map(finish, processes)
+    (first, log), (second, second_log) = map(finish, processes)
     assert "on 2 CPU" in log
     assert "Validation: 20 examples" in first
     assert "Validation" not in second
+    assert "epoch 1" in log
+    assert "epoch 1" not in second_log
     engine.train(tiny(images, tmp_path / "one", **SETTINGS))
     np.testing.assert_allclose(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-5)
 

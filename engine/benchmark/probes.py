@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import psutil
 
+from engine import host
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.config import Config
 from engine.data import dataset, decode, feeds, files, parallel, sources
@@ -94,16 +95,38 @@ def floors(job: Job) -> Result:
         return step_rate(run, amount)["images_per_second"]
 
     product, double = jax.jit(lambda m: m @ m), jax.jit(lambda x: 2 * x)
-    sample = files.locations(sources.find_unlabelled(Config(data=job.manifest))[:256])
-    form = decode.PixelFormat(job.image_size, job.channels, "area", 0)
     return {
         "gflops": rate(lambda: product(matrices), 2 * count * side**3) / 1e9,
         "memory_gb_per_second": rate(lambda: double(long), 2 * long.nbytes) / 1e9,
         "transferred_per_second": rate(
             lambda: jax.device_put(block, sharding, may_alias=False), len(block)
         ),
-        "decoded_per_second": rate(lambda: len(decode.decode(sample, form).pixels), len(sample)),
+        "decoded_per_second": _decoding_rate(job, _files(job)),
     }
+
+
+def _files(job: Job) -> list[files.Location]:
+    return files.locations(sources.find_unlabelled(Config(data=job.manifest)))
+
+
+def _decoding_rate(job: Job, found: list[files.Location]) -> float:
+    """On one core, of files that are in memory."""
+    sample, form = found[:256], decode.PixelFormat(job.image_size, job.channels, "area", 0)
+    rate = step_rate(lambda n: sum(len(decode.decode(sample, form)) for _ in range(n)), len(sample))
+    return rate["images_per_second"]
+
+
+def read(job: Job) -> Result:
+    """The floors of `index`: getting the files' bytes on all cores, and decoding alone."""
+
+    def fetch(chunk: list[files.Location]) -> int:
+        files.read_ahead(chunk)
+        return sum(len(files.read_bytes(location)) for location in chunk)
+
+    found, started = _files(job), time.perf_counter()
+    sum(parallel.in_processes(fetch, parallel.chunks(found, 256)))
+    rate = len(found) / (time.perf_counter() - started)
+    return {"images_per_second": rate, "decoded_per_second": _decoding_rate(job, found)}
 
 
 def index(job: Job) -> Result:
@@ -199,6 +222,7 @@ def slide(job: Job) -> Result:
 
 
 if __name__ == "__main__":
+    host.collect_rarely()  # as the command line does
     devices.prepare()
     serve(
         step=step,
@@ -206,6 +230,7 @@ if __name__ == "__main__":
         precision=precision,
         floors=floors,
         index=index,
+        read=read,
         load=load_only,
         resident=lambda job: _watched(job, "resident", whole=False),
         stream=lambda job: _watched(job, "stream", whole=False),

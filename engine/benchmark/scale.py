@@ -50,9 +50,7 @@ def commands(bench: Bench) -> None:
 
 def full_size(bench: Bench) -> None:
     data = bench.material.folder(bench.examples or 220_025)
-    ours = bench.job("patchjet", Job("index", data.path))
-    results = {"patchjet": ours, "keras": bench.job("keras", Job("load", data.manifest))}
-    bench.row(f"index and decode {data.count:,} TIFFs on {host.cores()} cores", _RATE, results)
+    _first_pass(bench, data)
     bench.job("patchjet", Job("resident", bench.material.folder(160).path))  # compiles the step
     feeds = {
         feed: functools.partial(bench.job, "patchjet", Job(feed, data.path))
@@ -72,6 +70,24 @@ def full_size(bench: Bench) -> None:
     bench.row(f"predict {unlabelled.count:,} TIFFs", "seconds", {"patchjet": predicted})
     for suffix in (".jpg", ".tif"):
         _loader(bench, bench.material.folder(min(data.count // 2, 40_000), suffix), suffix)
+
+
+def _first_pass(bench: Bench, data: Folder) -> None:
+    def index() -> Result:
+        shutil.rmtree(bench.cache, ignore_errors=True)
+        return bench.job("patchjet", Job("index", data.path))
+
+    results = bench.measure(
+        {
+            "floor": lambda: bench.job("patchjet", Job("read", data.path)),
+            "keras": lambda: bench.job("keras", Job("load", data.manifest)),
+            "patchjet": index,  # last, so that its cache serves the next rows
+        }
+    )
+    title = f"{data.count:,} TIFFs on {host.cores()} cores"
+    bench.row(f"index and decode {title}", _RATE, {n: results[n] for n in ("patchjet", "keras")})
+    bench.row(f"only read {title}", _RATE, {"floor": results["floor"]})
+    bench.row("only decode, on one core", "decoded_per_second", {"floor": results["floor"]})
 
 
 def _loader(bench: Bench, data: Folder, suffix: str) -> None:

@@ -39,7 +39,7 @@ def main() -> NoReturn:
         os.environ.setdefault(name, value)
     host.keep_large_buffers()  # before any library starts a thread, which would get its own arena
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)
-    gc.set_threshold(100_000)  # imports and tracing make many objects, and little garbage
+    host.collect_rarely()
     status = run(sys.argv[1:])
     gc.freeze()  # or leaving would walk through them all
     jax = sys.modules.get("jax")

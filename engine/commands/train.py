@@ -28,7 +28,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
     from engine.workflows.train import train
 
     with Terminal() as terminal:
-        finished = train(config, terminal)
+        finished = train(config, lambda event: terminal(event) if cluster.is_leader() else None)
     if cluster.is_leader():
         print(printable(_summary(finished.metrics)))
         program = "python launch.py" if sys.argv[0].endswith("launch.py") else "patchjet"

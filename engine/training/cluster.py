@@ -1,12 +1,13 @@
 """One job over several processes."""
 
 import os
+import re
 
 import jax
 import numpy as np
 
 from engine.config import Config
-from engine.errors import PatchjetError
+from engine.errors import PatchjetError, UserError
 
 _HEARTBEAT_SECONDS = 30  # after which the others end, when one process has died
 
@@ -26,11 +27,28 @@ def join(config: Config) -> None:
             coordinator_bind_address=config.coordinator,  # rather than every interface
             heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         )
+    elif int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1 and "PRTE_LAUNCHED" in os.environ:
+        jax.distributed.initialize(
+            os.environ.get("JAX_COORDINATOR_ADDRESS") or _where_mpirun_is(),
+            int(os.environ["OMPI_COMM_WORLD_SIZE"]),
+            int(os.environ["OMPI_COMM_WORLD_RANK"]),
+            int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]),
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
     # SLURM_NTASKS is also set in a batch script that starts just one process, without srun.
     elif (
         max(int(os.environ.get(n, 1)) for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
     ):
         jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+
+
+def _where_mpirun_is() -> str:
+    """JAX detects Open MPI only up to version 4. Version 5 names a job after its launcher."""
+    job = re.fullmatch(r"prterun-(.+)-(\d+)@\d+", os.environ.get("PMIX_NAMESPACE", ""))
+    if not job:
+        raise UserError("Say where process 0 is: mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT ...")
+    port = os.environ.get("JAX_COORDINATOR_PORT") or 61440 + int(job[2]) % 4096  # JAX's range
+    return f"{job[1]}:{port}"
 
 
 def is_leader() -> bool:

@@ -102,6 +102,7 @@ class Loop:
                 self.validation.wait()
             for program in compiling:
                 program.result()
+            cluster.gather(0)  # or the first step's time would include waiting for the slowest
 
     def _scorer(self, views: int) -> Any:
         return scoring.scorer(self.method.model, views, self.sharding)
