@@ -20,7 +20,8 @@ def predict(bench: Bench) -> None:
     command = functools.partial(
         bench.command, "predict", f"--workdir={run}", f"--output={bench.scratch / 'ours.csv'}"
     )
-    for count in (1, bench.examples or 10_000):
+    most = bench.examples or 57_458
+    for count in (1, max(2, most // 10), most):
         data = bench.material.folder(count, labelled=False)
         job = Job("predict", data.manifest, batch_size=32)
         contenders = {"patchjet": functools.partial(command, f"--data={data.path}")} | bench.jobs(

@@ -113,21 +113,19 @@ def _max_pool(x: Array) -> Array:
 
 
 def _pool_forward(x: Array) -> tuple[Array, Array]:
-    """Noting the first winner of each window makes the gradient one cheap selection."""
+    """Noting the first winner of each window, as one of four bits, makes the gradient cheap."""
     best, (a, b, c, _) = _max_pool(x), _corners(x)
-    winner = jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3)))
+    winner = jnp.where(a == best, 1, jnp.where(b == best, 2, jnp.where(c == best, 4, 8)))
     return best, lax.optimization_barrier(winner.astype(jnp.int8))
 
 
 def _pool_backward(winner: Array, gradient: Array) -> tuple[Array]:
     count, rows, columns, channels = gradient.shape
     gradient = lax.optimization_barrier(gradient)  # or it is computed once for each corner
-    if channels <= 32:  # LLVM unrolls so short a loop, and then fails to vectorise the broadcast
-        a, b, c, d = (jnp.where(winner == corner, gradient, 0) for corner in range(4))
-        spread = jnp.stack([jnp.concatenate([a, b], 3), jnp.concatenate([c, d], 3)], 2)
-    else:
-        corners = jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
-        spread = jnp.where(winner[:, :, None, :, None] == corners, gradient[:, :, None, :, None], 0)
+    # Bits and a product, since LLVM does not vectorise a selection over few channels.
+    corners = jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
+    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> corners) & 1
+    spread = won.astype(gradient.dtype) * gradient[:, :, None, :, None]
     return (lax.optimization_barrier(spread).reshape(count, 2 * rows, 2 * columns, channels),)
 
 
