@@ -2,14 +2,16 @@ import io
 import json
 import shutil
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from samples import class_folders, tiny
+from samples import SIDE, class_folders, tiny
 
 import engine
 from engine import UserError
+from engine.training import devices
 
 
 def test_the_restored_model_reproduces_its_logged_scores(run, tmp_path, cli):
@@ -45,6 +47,15 @@ def test_folders_paths_and_arrays_agree(run, images):
     for inputs in (paths, arrays, arrays / 255, arrays[0], paths[0]):
         got = model.predict(inputs)["p_tumour"]
         np.testing.assert_allclose(got, table["p_tumour"][: len(got)], atol=1e-5)
+
+
+def test_a_large_request_scores_each_image_as_a_small_one_does(run, monkeypatch):
+    model = engine.load(run.path)
+    arrays = np.random.default_rng(0).integers(256, size=(1111, SIDE, SIDE, 3), dtype=np.uint8)
+    expected = model.predict(arrays)["p_tumour"]
+    monkeypatch.setattr(devices, "scoring_batch", lambda shape: 2)
+    assert devices.batches_per_call(len(arrays) // (2 * jax.device_count())) > 1
+    np.testing.assert_allclose(model.predict(arrays)["p_tumour"], expected, atol=1e-5)
 
 
 def test_a_kaggle_file_has_bare_ids_and_probabilities(run, images, tmp_path, cli):

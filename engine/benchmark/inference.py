@@ -27,12 +27,11 @@ def predict(bench: Bench) -> None:
         contenders = {"patchjet": functools.partial(command, f"--data={data.path}")} | bench.jobs(
             job, "pytorch", "keras"
         )
-        if count == 1:  # saves the peers' models and fills our compilation cache
+        if count < most:  # saves the peers' models and fills our compilation cache
             bench.measure(contenders, 1)
-            command(f"--data={bench.material.folder(8, labelled=False).path}")
         bench.row(f"predict {count:,} files, warm process", "seconds", bench.measure(contenders))
     arrays = {
-        "patchjet": lambda: bench.job("patchjet", Job("arrays", str(run), batch_size=1024)),
+        "patchjet": lambda: bench.job("patchjet", Job("arrays", str(run), batch_size=2048)),
         "pytorch": lambda: bench.job("pytorch", Job("arrays", data.manifest)),
     }
     bench.row("predict arrays from Python", "images_per_second", bench.measure(arrays))
@@ -45,6 +44,6 @@ def slide(bench: Bench) -> None:
     bench.material.slide(side)
     contenders = {
         "slide": lambda: bench.job("patchjet", Job("slide", str(run))),
-        "arrays": lambda: bench.job("patchjet", Job("arrays", str(run), batch_size=1024)),
+        "arrays": lambda: bench.job("patchjet", Job("arrays", str(run), batch_size=2048)),
     }
     bench.row(f"tiles of a {side:,}x{side:,} slide", "images_per_second", bench.measure(contenders))

@@ -210,7 +210,7 @@ def arrays(job: Job) -> Result:
 def slide(job: Job) -> Result:
     """Tiles a second on the slide in the run's parent folder."""
     model, counted = load(job.manifest), [0]
-    model.predict(_random_images(job, 64))
+    model.predict(_random_images(job, 2048))  # compiles
 
     def watch(event: Event) -> None:
         if isinstance(event, Advance) and event.unit == "tiles":

@@ -91,6 +91,11 @@ def scoring_batch(shape: tuple[int, ...]) -> int:
     return max(1, pixels // (shape[0] * shape[1]))
 
 
+def batches_per_call(batches: int) -> int:
+    """Of so many to score. On a CPU those of one call reuse warm memory, which saves a tenth."""
+    return 8 if jax.default_backend() == "cpu" and batches >= 64 else 1
+
+
 def free_bytes() -> int:
     """Room for resident examples, over all of the job's devices."""
     if jax.default_backend() == "cpu":

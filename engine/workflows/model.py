@@ -178,8 +178,9 @@ class Model:
     def probabilities(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
         """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
         shape = (len(self.features),) if self.features else decode.PixelFormat.of(self.config).shape
-        # Two batch sizes in all, so that two compiled programs serve every request.
+        # Three sizes in all, so that three compiled programs serve every request.
         size = 1 if most <= 4 else devices.scoring_batch(shape) * jax.device_count()
+        size *= devices.batches_per_call(most // size)
         sharding = devices.by_lane(size)
         scorer = scoring.scorer(self.network, self.config.views, sharding)
         members = self._placed(sharding)
