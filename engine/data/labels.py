@@ -135,12 +135,14 @@ def attach(images: pd.DataFrame, table: Table, config: Config) -> pd.DataFrame:
             f"No id in {table.name} matches a file. Its ids look like {some(rows['id'][:2])}; "
             + (f"the files look like {some(paths[:2])}." if paths else "there are no images.")
         )
-    rows["file"] = positions
-    rows["id"] = rows["id"].where(rows["file"] < 0, images["id"].array.take(positions))
+    rows["position"] = positions
+    rows["id"] = rows["id"].where(rows["position"] < 0, images["id"].array.take(positions))
     rows = without_repeats(rows, table.name)
-    present, absent = rows[rows["file"] >= 0], rows[rows["file"] < 0]
-    given = present.set_index("file").reindex(images.index, fill_value="")
+    present, absent = rows[rows["position"] >= 0], rows[rows["position"] < 0]
+    given = present.set_index("position").reindex(images.index, fill_value="")
     split = given["split"].where(given["split"] != "", images["split"])
     index = images.assign(label=given["label"], group=given["group"], split=split)
-    missing = absent.assign(kind="missing", file="", offset=0, size=0, stamp=0)
+    missing = absent.drop(columns="position").assign(
+        kind="missing", file="", offset=0, size=0, stamp=0
+    )
     return pd.concat([index, missing]).sort_values("id", ignore_index=True)

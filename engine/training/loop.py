@@ -91,7 +91,8 @@ class Loop:
     def _get_ready(self) -> None:
         """Compiles while the feeds load, so that neither counts as part of the first epoch."""
         state, inputs = self._state, self.validation.blank.inputs
-        programs = [(step.trainer(self.method, self.sharding), (state, self.training.blank))]
+        trainer = step.trainer(self.method, self.sharding)
+        programs = [] if self._record.finished else [(trainer, (state, self.training.blank))]
         for views in sorted({self._views(1), self.config.views}):
             programs.append((self._scorer(views), (state.variables, inputs)))
         with self.stopwatch("compiling"):
