@@ -4,7 +4,8 @@ import pandas as pd
 
 from engine import host
 from engine.config import Config
-from engine.data import sources, synthetic
+from engine.data import sources
+from engine.data.sources import synthetic
 
 RECIPES = {
     "default": {

@@ -5,7 +5,10 @@ import re
 import pandas as pd
 
 from engine.config import Config
-from engine.data import files, labels, shards, sources, tables
+from engine.data import files, sources
+from engine.data.labels import reading as labels
+from engine.data.labels import tables
+from engine.data.sources import shards
 from engine.errors import UserError, some
 
 _PATCHES = {"image_size": 96, "resize": "none", "microns_per_pixel": 0.972, "labelled_centre": 32}

@@ -5,7 +5,8 @@ import re
 import pandas as pd
 
 from engine.config import Config
-from engine.data import sources, tables
+from engine.data import sources
+from engine.data.labels import tables
 
 RECIPES = {
     "default": {

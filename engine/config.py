@@ -5,12 +5,14 @@ import math
 import numbers
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from engine.errors import UserError, suggestion
 
-DATA, LABELS, SPLITS, PIXELS = "Data", "Label tables", "Splits", "Pixels and tiles"
+Part = TypeVar("Part")
+DATA, LABELS, SPLITS, PIXELS = "Data", "Labels", "Splits", "Pixels and tiles"
 MODEL, TRAINING, AUGMENTATION, SCORING = "Model", "Training", "Augmentation", "Scoring"
+_UNSURE = ("ask", "skip", "positive", "negative", "class")
 MACHINE = "Machine and output"  # the one topic whose settings may change when a run resumes
 
 
@@ -34,6 +36,9 @@ class Config:
     label_column: str = _setting("", LABELS, "The column of classes.")
     group_column: str = _setting("", LABELS, "The column of patients or slides.")
     split_column: str = _setting("", LABELS, "The column that says train, valid or test.")
+    label_folder: str = _setting("", LABELS, "The folder level of classes: 1 is just below --data.")
+    group_folder: str = _setting("", LABELS, "The folder level of patients, or none.")
+    uncertain: str = _setting("ask", LABELS, "What the -1 in labels of -1, 0 and 1 is.", *_UNSURE)
 
     valid_fraction: float = _setting(0.2, SPLITS, "Held out, if the data has none.", most=0.9)
     test_fraction: float = _setting(0.0, SPLITS, "Kept for a test, if the data has none.", most=0.9)
@@ -49,6 +54,8 @@ class Config:
     microns_per_pixel: float = _setting(0.0, PIXELS, "The model's resolution; 0 reads natively.")
     image_microns_per_pixel: float = _setting(0.0, PIXELS, "Resolution of files that state none.")
     labelled_centre: int = _setting(0, PIXELS, "Side of the square that a label describes.")
+    stride: int = _setting(0, PIXELS, "Pixels from tile to tile; 0 judges all tissue once.")
+    skip_edges: bool = _setting(False, PIXELS, "Leave out tiles that pass an image's edge.")
     normalise_stain: bool = _setting(False, PIXELS, "Match colours to the training data's.")
 
     model: str = _setting("jet", MODEL, "jet, resnet18, resnet50, mlp, cnn7_bn and others.")
@@ -84,7 +91,7 @@ class Config:
 
     views: int = _setting(1, SCORING, "Flips and turns averaged in a prediction.", 1, 2, 4, 8)
     target_recall: float = _setting(0.0, SCORING, "Pick the threshold for this recall.", most=1)
-    verdict: str = _setting("max", SCORING, "How tiles give an image's score.", "max", "mean")
+    verdict: str = _setting("auto", SCORING, "The rule over tiles.", "auto", "max", "mean", "top")
 
     feed: str = _setting("auto", MACHINE, "Where examples wait.", "auto", "resident", "stream")
     cache_dir: str = _setting("", MACHINE, "Keeps decoded pixels; ~/.cache/patchjet if empty.")
@@ -126,6 +133,13 @@ class Config:
             raise UserError(f"There is no setting {name}. {suggestion(name, list(SETTINGS))}")
         return dataclasses.replace(self, **changes)
 
+    def part(self, kind: type[Part]) -> Part:
+        """A lower layer's own settings: a dataclass whose fields are settings, or such classes."""
+        fields: Any = dataclasses.fields(kind)  # type: ignore[arg-type]
+        return kind(
+            *(getattr(self, f.name) if f.name in SETTINGS else self.part(f.type) for f in fields)
+        )
+
     def only(self, *topics_or_names: str) -> "Config":
         """These settings, with defaults for the rest: a key for what depends on them alone."""
         return Config(**{name: getattr(self, name) for name in names_in(*topics_or_names)})
@@ -142,6 +156,8 @@ def names_in(*topics_or_names: str) -> list[str]:
 def _checked(setting: dataclasses.Field, value: Any) -> Any:
     kind: Any = type(setting.default)
     choices, most = setting.metadata["choices"], setting.metadata["most"]
+    if setting.name.endswith("_folder") and isinstance(value, int):
+        value = str(value)  # a level is a number or a name
     accepted: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}
     if not isinstance(value, accepted.get(kind, kind)):
         raise UserError(f"--{setting.name} must be of type {kind.__name__}, not {value!r}.")

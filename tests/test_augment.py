@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from engine import Config
-from engine.data import augment
+from engine.data.feeds import augment
 
 IMAGE = np.random.default_rng(0).integers(256, size=(12, 12, 3), dtype=np.uint8)
 

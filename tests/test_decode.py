@@ -11,7 +11,8 @@ import tifffile
 from PIL import Image
 from samples import ROOT
 
-from engine.data import decode, files
+from engine.data import files
+from engine.data.pixels import decode
 
 Y, X = np.mgrid[:32, :48]
 RGB = np.dstack([5 * X, 7 * Y, 200 - 2 * X - 2 * Y]).astype(np.uint8)
@@ -111,7 +112,7 @@ def test_too_many_pixels_are_refused_within_a_memory_cap(tmp_path):
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
     program = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)\n"
-        "from engine.data import decode, files\n"
+        "from engine.data import files\nfrom engine.data.pixels import decode\n"
         "decode.read_image(files.of_file(sys.argv[1], 'a.png'))"
     )
     command = [sys.executable, "-c", program, tmp_path / "a.png"]

@@ -9,7 +9,7 @@ from keras.src.legacy.preprocessing.image import apply_affine_transform
 
 from engine import Config
 from engine.benchmark.peers import keras_peer
-from engine.data import augment
+from engine.data.feeds import augment
 from engine.models import classifier
 from engine.training import optimizers
 

@@ -9,7 +9,8 @@ from samples import SIDE, save, tiny
 import engine
 from engine import Config, UserError
 from engine.benchmark.material import Material
-from engine.data import files, slides
+from engine.data import files
+from engine.data.pixels import slides
 
 
 def core(rng, tumour, tiles=6):
@@ -69,12 +70,19 @@ def test_an_unknown_resolution_is_asked_for_even_if_the_training_images_had_one(
         model.predict(slide)
     told = engine.load(model.runs[0].path, image_microns_per_pixel=1)
     assert told.predict(slide)["prediction"].tolist() == ["cancer"]
-    assert slides.Slide(files.of_file(slide, "s.tiff"), Config(image_size=SIDE)).tile_side == SIDE
+    assert (
+        slides.Slide(
+            files.of_file(slide, "s.tiff"), Config(image_size=SIDE).part(slides.Tiling)
+        ).tile_side
+        == SIDE
+    )
 
 
 def test_the_benchmarks_jpeg_pyramid_has_tissue_in_its_disc(images, tmp_path):
     path = Material(str(images), tmp_path).slide(4096)
-    slide = slides.Slide(files.of_file(path, path.name), Config(microns_per_pixel=0.972))
+    slide = slides.Slide(
+        files.of_file(path, path.name), Config(microns_per_pixel=0.972).part(slides.Tiling)
+    )
     assert len(slide.cells) / (slide.rows * slide.columns) == pytest.approx(0.28, abs=0.05)
     assert sum(map(len, slide.tiles())) == len(slide.cells)
 

@@ -10,7 +10,9 @@ from samples import SIDE, class_folders, picture, save
 
 import engine
 from engine import UserError
-from engine.data import cache, dataset, files, inputs
+from engine.data import dataset, files, inputs
+from engine.data.pixels import cache
+from engine.data.pixels.cache import Decoding
 from engine.errors import PatchjetError
 from engine.progress import quiet
 from engine.workflows import recipes
@@ -29,7 +31,7 @@ def touch(root, *names):
 
 def survey(data, config="images", progress=quiet):
     config = engine.configure(config, data=data, image_size=SIDE)
-    return dataset.survey(recipes.find(config), config, True, progress)
+    return dataset.survey(recipes.find(config), config.part(Decoding), True, progress)
 
 
 @pytest.mark.parametrize("zipped", [False, True])

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Config, UserError
-from engine.data import classes, splits
-from engine.data.lanes import Lanes
+from engine.data.feeds.lanes import Lanes
+from engine.data.labels import classes, splits
 
 
 def index_of(count, groups=0, copies=0, seed=0):
@@ -15,7 +15,7 @@ def index_of(count, groups=0, copies=0, seed=0):
     digests[rng.choice(count, copies)] = rng.choice(count, copies)
     group = rng.integers(groups, size=count).astype(str) if groups else ""
     labels = np.where(np.arange(count) % 10 < 3, "ill", "well")
-    return pd.DataFrame({"label": labels, "group": group, "split": "", "digest": digests})
+    return pd.DataFrame({"label": labels, "group": group, "split": "", "copy_set": digests})
 
 
 @given(st.integers(100, 400), st.sampled_from([0, 30, 80]), st.integers(0, 8), st.integers(0, 99))
@@ -24,38 +24,44 @@ def test_groups_and_copies_stay_on_one_side(count, groups, copies, seed):
         index_of(count, groups, copies, seed),
         Config(test_fraction=0.2, split_seed=seed),
     )
-    index["made"] = splits.assign(index, config)[0]
+    index["made"] = splits.assign(index, config.part(splits.Splitting))[0]
     assert set(index["made"]) == {"train", "valid", "test"}
-    assert index.groupby("digest")["made"].nunique().max() == 1
+    assert index.groupby("copy_set")["made"].nunique().max() == 1
     assert not groups or index.groupby("group")["made"].nunique().max() == 1
-    assert (splits.assign(index, config)[0] == index["made"]).all()
+    assert (splits.assign(index, config.part(splits.Splitting))[0] == index["made"]).all()
 
 
 @given(st.integers(60, 300), st.sampled_from([0, 25]), st.integers(2, 6))
 def test_folds_hold_out_each_example_once_with_its_class_in_proportion(count, groups, folds):
     index = index_of(count, groups)
-    held = [splits.assign(index, Config(folds=folds, fold=n))[0] == "valid" for n in range(folds)]
+    held = [
+        splits.assign(index, Config(folds=folds, fold=n).part(splits.Splitting))[0] == "valid"
+        for n in range(folds)
+    ]
     assert (np.sum(held, axis=0) == 1).all()
     ill = [(index["label"][rows] == "ill").sum() for rows in held]
     assert np.ptp(ill) <= (max(4, count / 15) if groups else 1)
 
 
 def test_another_seed_gives_another_split():
-    first, second = (splits.assign(index_of(200, 40), Config(split_seed=n))[0] for n in (0, 1))
+    first, second = (
+        splits.assign(index_of(200, 40), Config(split_seed=n).part(splits.Splitting))[0]
+        for n in (0, 1)
+    )
     assert (first != second).any()
 
 
 def test_own_splits_are_kept_and_their_leaks_are_told():
     index = index_of(10).assign(split=["train"] * 6 + ["valid"] * 2 + ["test"] * 2)
-    index.loc[9, "digest"] = 0
-    made, how = splits.assign(index, Config())
+    index.loc[9, "copy_set"] = 0
+    made, how = splits.assign(index, Config().part(splits.Splitting))
     assert made.tolist() == index["split"].tolist()
     assert "own validation split; 1 held-out" in how
 
 
 def test_more_folds_than_groups_is_refused():
     with pytest.raises(UserError, match="--folds=5 needs 5 groups or more, but there are 3"):
-        splits.assign(index_of(50, 3), Config(folds=5))
+        splits.assign(index_of(50, 3), Config(folds=5).part(splits.Splitting))
 
 
 def test_a_balanced_subset_is_capped_by_the_rarer_class():

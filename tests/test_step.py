@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from engine import Config
-from engine.data import feeds
+from engine.data.feeds import feeds
+from engine.data.feeds.lanes import Batch
 from engine.data.inputs import InMemory
-from engine.data.lanes import Batch
 from engine.models import classifier
 from engine.training import devices, optimizers, start, step
 

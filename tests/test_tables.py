@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Config, UserError, storage
-from engine.data import labels, sources
+from engine.data import sources
+from engine.data.labels import reading as labels
 
 CLEAN = "id,label,size,shade\n007,1,1.5,0.25\n12e345,0,2,30\nNA,1,-3.25,4\n"
 

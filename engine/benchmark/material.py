@@ -10,8 +10,10 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine import host
-from engine.data import decode, files, parallel, synthetic
+from engine import host, parallel
+from engine.data import files
+from engine.data.pixels import decode
+from engine.data.sources import synthetic
 from engine.errors import UserError
 from engine.workflows import recipes
 

@@ -8,12 +8,15 @@ import jax
 import numpy as np
 import psutil
 
-from engine import host
+from engine import host, parallel
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.config import Config
-from engine.data import dataset, decode, feeds, files, parallel, sources
+from engine.data import dataset, files, sources
+from engine.data.feeds import feeds
+from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.inputs import InMemory
-from engine.data.lanes import Batch, Lanes
+from engine.data.pixels import decode
+from engine.data.pixels.cache import Decoding
 from engine.models import classifier
 from engine.progress import Advance, EpochEnded, Event, quiet
 from engine.training import devices, start
@@ -132,14 +135,14 @@ def read(job: Job) -> Result:
 def index(job: Job) -> Result:
     """Listing, labelling and decoding into the cache."""
     config, started = recipes.configure("pcam", data=job.manifest), time.perf_counter()
-    data = dataset.survey(recipes.find(config), config, True, quiet)
+    data = dataset.survey(recipes.find(config), config.part(Decoding), True, quiet)
     return {"images_per_second": len(data.index) / (time.perf_counter() - started)}
 
 
 def load_only(job: Job) -> Result:
     """The stream feed with no model behind it."""
     config = recipes.configure("pcam", data=job.manifest)
-    data = dataset.survey(recipes.find(config), config, False, quiet)
+    data = dataset.survey(recipes.find(config), config.part(Decoding), False, quiet)
     rows = data.index["first"].to_numpy()
     lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN)
     feed = feeds.StreamFeed(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from engine.config import Config
-from engine.data import cache, decode, inputs, sources
+from engine.data import inputs, sources
+from engine.data.pixels import cache, decode
 from engine.errors import UserError, some
 from engine.progress import Note, Progress
 
@@ -37,12 +37,14 @@ def input_rows(examples: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return offsets[owners] + np.arange(len(owners)), owners
 
 
-def survey(found: pd.DataFrame, config: Config, keep_pixels: bool, progress: Progress) -> Dataset:
+def survey(
+    found: pd.DataFrame, how: cache.Decoding, keep_pixels: bool, progress: Progress
+) -> Dataset:
     """Reads every labelled example once. Those with a problem move to `skipped`."""
     index = found[found["label"] != ""].reset_index(drop=True)
     if index.empty:
         raise UserError(
-            f"Nothing in {config.data} has a label. It needs class folders or a label table."
+            f"Nothing in {how.data} has a label. It needs class folders or a label table."
         )
     problems = pd.Series([], dtype=str)
     source: inputs.Inputs
@@ -51,10 +53,11 @@ def survey(found: pd.DataFrame, config: Config, keep_pixels: bool, progress: Pro
         source = inputs.InMemory(values)
         index = index.assign(digest=decode.digests_of(values), count=1)
     else:
-        seen, source = cache.decoded(index, config, keep_pixels, progress)
+        seen, source = cache.decoded(index, how, keep_pixels, progress)
         height, width = seen.sizes.T
         index = index.assign(digest=seen.digests, count=seen.counts, height=height, width=width)
         problems = pd.Series(seen.problems, seen.problem_rows, dtype=str)
+    index["fingerprint"], index["copy_set"] = index["digest"], pd.factorize(index["digest"])[0]
     index["first"] = np.cumsum(index["count"].to_numpy(np.int64)) - index["count"]
     skipped = pd.DataFrame({"id": index["id"][problems.index], "problem": problems})
     usable = index.drop(problems.index).reset_index(drop=True)

@@ -9,7 +9,8 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
-from engine.data import decode, files
+from engine.data import files
+from engine.data.pixels import decode
 from engine.errors import PatchjetError, UserError
 
 _MOST_BUFFERS = 1024  # IOV_MAX

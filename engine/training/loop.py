@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from engine import parallel
 from engine.config import Config
-from engine.data import parallel
-from engine.data.feeds import Feed, place
-from engine.data.lanes import Batch
+from engine.data.feeds.feeds import Feed, place
+from engine.data.feeds.lanes import Batch
 from engine.errors import Interrupted, PatchjetError
 from engine.models.classifier import Variables
 from engine.progress import Advance, EpochEnded, Note, Progress, Stopwatch

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from engine.data.lanes import Batch
+from engine.data.feeds.lanes import Batch
 from engine.models.classifier import probabilities
 from engine.training.devices import AXIS
 from engine.training.step import Method, State, update

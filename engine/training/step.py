@@ -17,8 +17,8 @@ from jax.sharding import NamedSharding
 
 from engine import config as settings
 from engine.config import Config
-from engine.data.augment import augment
-from engine.data.lanes import Batch
+from engine.data.feeds.augment import augment
+from engine.data.feeds.lanes import Batch
 from engine.models import layers, primitives
 from engine.models.classifier import Classifier, Variables
 from engine.training import optimizers

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from engine import storage
+from engine import parallel, storage
 from engine.classical import features as families
 from engine.classical import pipelines
 from engine.classical.pipelines import Choice
 from engine.config import Config
-from engine.data import dataset, inputs, parallel
+from engine.data import dataset, inputs
 from engine.data.dataset import Dataset
 from engine.errors import UserError, some, suggestion
 from engine.evaluation import metrics, summary

@@ -10,7 +10,8 @@ import pandas as pd
 import xxhash
 
 from engine import storage
-from engine.data import dataset, decode, files, sources
+from engine.data import dataset, files, sources
+from engine.data.pixels import decode
 from engine.errors import UserError, some
 from engine.evaluation import metrics
 from engine.progress import Note, Progress, quiet

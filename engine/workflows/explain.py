@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine.data import decode, files, sources
+from engine.data import files, sources
+from engine.data.pixels import decode
 from engine.errors import UserError
 from engine.models import introspection
 from engine.progress import Progress, quiet
@@ -51,7 +52,9 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
     config = model.config
     if config.tiles:
         raise decode.NeedsTiles
-    image = decode.fit(decode.read_image(location, config.bit_depth), decode.PixelFormat.of(config))
+    image = decode.fit(
+        decode.read_image(location, config.bit_depth), config.part(decode.PixelFormat)
+    )
     probabilities = model.probabilities([image[None]], 1)
     target = int(model.decision.choose(probabilities)[0])
     heat, maps = _look_inside(model, image, target, layer)

@@ -7,7 +7,9 @@ from typing import Any
 import pandas as pd
 
 from engine.config import Config
-from engine.data import audit, dataset, sources, splits, tables
+from engine.data import dataset, sources
+from engine.data.labels import audit, splits, tables
+from engine.data.pixels.cache import Decoding
 from engine.errors import UserError
 from engine.progress import Progress, quiet
 from engine.reports import pages
@@ -20,7 +22,7 @@ _MOST_CLASSES_SHOWN = 20
 def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[audit.Finding]:
     """Faults that would stop training are shown here instead."""
     found, gaps = _find(config)
-    data = dataset.survey(found, config, False, progress)
+    data = dataset.survey(found, config.part(Decoding), False, progress)
     index, findings = data.index, []
     if len(gaps):
         advice = "Training refuses them. The rest of this page leaves out their rows."
@@ -30,7 +32,7 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
     try:
         if index["label"].nunique() < 2:
             raise UserError("There are fewer than two classes.")
-        split, method = splits.assign(index, config)
+        split, method = splits.assign(index, config.part(splits.Splitting))
         index, note = index.assign(split=split), f"Validation: {method}."
     except UserError as obstacle:
         findings.append(audit.Finding("This data cannot be trained on.", str(obstacle)))

@@ -10,8 +10,12 @@ import jax
 import numpy as np
 import pandas as pd
 
+from engine import parallel
 from engine.config import Config
-from engine.data import decode, files, labels, parallel, sources, tables
+from engine.data import files, sources
+from engine.data.labels import reading as labels
+from engine.data.labels import tables
+from engine.data.pixels import decode
 from engine.errors import UserError
 from engine.evaluation.predictions import in_float64
 from engine.models import classifier
@@ -118,7 +122,7 @@ class Model:
                     f"Give finite rows of {len(self.features)} features, not {array.shape}."
                 )
             return rows
-        form = decode.PixelFormat.of(self.config)
+        form = self.config.part(decode.PixelFormat)
         images = array if array.ndim > 2 and array.shape[-1] in (1, 3, 4) else array[..., None]
         images = images[None, ..., :3] if images.ndim == 3 else images[..., :3]
         if images.ndim != 4:
@@ -136,7 +140,7 @@ class Model:
         self, found: pd.DataFrame, progress: Progress, maps: Path | None = None
     ) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
         """Probabilities (NaN with a problem), digests and problems. Decoding runs ahead."""
-        locations, form = files.locations(found), decode.PixelFormat.of(self.config)
+        locations, form = files.locations(found), self.config.part(decode.PixelFormat)
         digests = np.zeros(len(found), np.uint64)
         problems: dict[int, decode.Unreadable] = {}
 
@@ -177,7 +181,9 @@ class Model:
 
     def probabilities(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
         """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
-        shape = (len(self.features),) if self.features else decode.PixelFormat.of(self.config).shape
+        shape = (
+            (len(self.features),) if self.features else self.config.part(decode.PixelFormat).shape
+        )
         # Three sizes in all, so that three compiled programs serve every request.
         size = 1 if most <= 4 else devices.scoring_batch(shape) * jax.device_count()
         size *= devices.batches_per_call(most // size)

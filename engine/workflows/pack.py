@@ -10,9 +10,12 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine import storage
+from engine import parallel, storage
 from engine.config import Config
-from engine.data import classes, dataset, decode, files, parallel, shards
+from engine.data import dataset, files
+from engine.data.labels import classes
+from engine.data.pixels import decode
+from engine.data.sources import shards
 from engine.errors import UserError
 from engine.progress import Advance, Progress, quiet
 from engine.workflows import recipes

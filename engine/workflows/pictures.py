@@ -5,7 +5,8 @@ import contextlib
 import pandas as pd
 
 from engine.config import Config
-from engine.data import decode, files, slides
+from engine.data import files
+from engine.data.pixels import decode, slides
 from engine.reports.pictures import embedded
 
 
@@ -24,8 +25,8 @@ def _picture(location: files.Location, config: Config) -> str:
         if not config.tiles:
             with contextlib.suppress(decode.NeedsTiles):
                 image = decode.read_image(location, config.bit_depth)
-                return embedded(decode.fit(image, decode.PixelFormat.of(config)))
-        return embedded(slides.Slide(location, config).thumbnail, 240)
+                return embedded(decode.fit(image, config.part(decode.PixelFormat)))
+        return embedded(slides.Slide(location, config.part(slides.Tiling)).thumbnail, 240)
     except decode.Unreadable:
         return ""
 

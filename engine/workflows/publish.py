@@ -13,7 +13,8 @@ import pandas as pd
 
 from engine import storage
 from engine.config import MACHINE, Config, names_in
-from engine.data import decode, sources
+from engine.data import sources
+from engine.data.pixels import decode
 from engine.evaluation.predictions import Decision
 from engine.progress import Note, Progress
 from engine.reports import pages
@@ -58,7 +59,7 @@ def run_report(
         from engine.reports.scores import learning_curves
 
         config = run.config
-        shape = (len(run.features),) if run.features else decode.PixelFormat.of(config).shape
+        shape = (len(run.features),) if run.features else config.part(decode.PixelFormat).shape
         pages.write(
             folder / "report.html",
             "run.html",

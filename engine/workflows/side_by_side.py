@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from engine.data import feeds, inputs
+from engine.data import inputs
+from engine.data.feeds import feeds
 from engine.progress import Advance, Progress
 from engine.training import checkpoints, loop, stacked
 from engine.training.history import EpochLog

@@ -14,7 +14,7 @@ import xxhash
 from engine import storage
 from engine.config import Config
 from engine.data.files import Location
-from engine.data.slides import Slide
+from engine.data.pixels.slides import Slide, Tiling
 from engine.evaluation.predictions import Decision, verdicts
 from engine.progress import Advance, Progress
 from engine.reports.pictures import COLD, HOT, tinted
@@ -76,7 +76,7 @@ def score(
     probabilities_of: Callable[[Iterable[np.ndarray], int], np.ndarray],
     progress: Progress,
 ) -> ScoredSlide:
-    slide, digest = Slide(location, config), xxhash.xxh3_64()
+    slide, digest = Slide(location, config.part(Tiling)), xxhash.xxh3_64()
     total = len(slide.cells)
 
     def tiles() -> Iterator[np.ndarray]:

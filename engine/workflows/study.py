@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 
 from engine.config import Config
-from engine.data import classes, dataset, splits
+from engine.data import dataset
 from engine.data.dataset import Dataset
-from engine.data.lanes import Batch
+from engine.data.feeds.lanes import Batch
+from engine.data.labels import classes, splits
+from engine.data.pixels.cache import Decoding
 from engine.errors import UserError
 from engine.evaluation.predictions import Decision, in_float64, threshold_for_recall, verdicts
 from engine.progress import Note, Progress
@@ -70,7 +72,7 @@ class Study:
 
 def load(found: pd.DataFrame, config: Config, keep_pixels: bool, progress: Progress) -> Dataset:
     classes.positive_of(classes.classes_of(found["label"]), config.positive_class)  # fails early
-    data = dataset.survey(found, config, keep_pixels, progress)
+    data = dataset.survey(found, config.part(Decoding), keep_pixels, progress)
     dataset.tolerate(data.skipped, len(data.index), progress)
     if data.unlabelled:
         progress(Note(f"{data.unlabelled:,} files have no label and are not used."))
@@ -90,7 +92,7 @@ def plan(data: Dataset, config: Config) -> Study:
         )
     if config.drop_features and not data.features:
         raise UserError("--drop_features applies to tables, and this data is images.")
-    split, method = splits.assign(data.index, config)
+    split, method = splits.assign(data.index, config.part(splits.Splitting))
     examples = data.index.assign(split=split)
 
     def part(name: str) -> Part:

@@ -13,9 +13,10 @@ from jax.sharding import NamedSharding
 
 from engine import host, storage
 from engine.config import Config
-from engine.data import cache, feeds
 from engine.data.dataset import Dataset
-from engine.data.lanes import Lanes
+from engine.data.feeds import feeds
+from engine.data.feeds.lanes import Lanes
+from engine.data.pixels import cache
 from engine.errors import PatchjetError, UserError
 from engine.evaluation import metrics
 from engine.models import classifier, resnet
@@ -50,7 +51,7 @@ def train(config: Config, progress: Progress = quiet) -> Run:
 def load_data(config: Config, progress: Progress) -> tuple[Dataset, str]:
     """The data, and the feed that suits it."""
     if config.feed != "stream" and jax.process_count() == 1:  # else each needs only a part
-        cache.read_ahead(config, host.free_memory() // 2)
+        cache.read_ahead(config.part(cache.Decoding), host.free_memory() // 2)
     found = recipes.find(config)
     feed, free = config.feed, devices.free_bytes()
     if feed == "auto":

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from engine.benchmark.job import Job, Result, serve, step_rate
 from engine.benchmark.peers.torch_networks import ResNet, from_blueprint
-from engine.data.parallel import in_threads
+from engine.parallel import in_threads
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

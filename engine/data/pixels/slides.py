@@ -4,20 +4,33 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
-from engine.config import Config
-from engine.data import decode, files, parallel
+from engine import parallel
+from engine.data import files
 from engine.data.files import Location
+from engine.data.pixels import decode
 from engine.errors import UserError
 
 NO_TISSUE = "no tissue"
 _LEAST_TISSUE = 0.25  # of a tile's area
 _THUMBNAIL_SIDE = 2048
 _REGION_SIDE = 1024  # pixels read at once; memory depends on this, not on the slide
+
+
+@dataclass(frozen=True)
+class Tiling:
+    pixels: decode.PixelFormat
+    microns_per_pixel: float
+    image_microns_per_pixel: float
+    labelled_centre: int
+    stride: int
+    skip_edges: bool
+    cache_dir: str
 
 
 def tissue_mask(image: np.ndarray) -> np.ndarray:
@@ -36,26 +49,26 @@ def tissue_mask(image: np.ndarray) -> np.ndarray:
 class Slide:
     """Coordinates are pixels of the file's full resolution."""
 
-    def __init__(self, location: Location, config: Config) -> None:
-        self._form = decode.PixelFormat.of(config)
-        self._pyramid = _open_pyramid(location, config.cache_dir)
+    def __init__(self, location: Location, tiling: Tiling) -> None:
+        self._form = tiling.pixels
+        self._pyramid = _open_pyramid(location, tiling.cache_dir)
         stated = 0.0
         if self._pyramid:
             self.width, self.height = self._pyramid.dimensions
             stated = float(self._pyramid.properties.get("openslide.mpp-x", 0))
         else:
-            self._image = decode.read_image(location, config.bit_depth)
+            self._image = decode.read_image(location, tiling.pixels.bit_depth)
             self.height, self.width = self._image.shape[:2]
         # Editors stamp 72 or 300 dpi on any TIFF, which says nothing about the microscope.
-        self.microns_per_pixel = stated if 0 < stated < 20 else config.image_microns_per_pixel
-        if config.microns_per_pixel and not self.microns_per_pixel:
+        self.microns_per_pixel = stated if 0 < stated < 20 else tiling.image_microns_per_pixel
+        if tiling.microns_per_pixel and not self.microns_per_pixel:
             raise UserError(
                 f"{location.id} states no resolution, and the model works at "
-                f"{config.microns_per_pixel} microns per pixel. "
+                f"{tiling.microns_per_pixel} microns per pixel. "
                 "Give the image's with --image_microns_per_pixel."
             )
-        zoom = config.microns_per_pixel / self.microns_per_pixel if config.microns_per_pixel else 1
-        self.tile_side = config.image_size * zoom
+        zoom = tiling.microns_per_pixel / self.microns_per_pixel if tiling.microns_per_pixel else 1
+        self.tile_side = tiling.pixels.image_size * zoom
         self.rows, self.columns = (int(side / self.tile_side) for side in (self.height, self.width))
         if not self.rows or not self.columns:
             raise decode.Unreadable(f"is {self.width}x{self.height} pixels, smaller than one tile")
@@ -86,7 +99,7 @@ class Slide:
         cells = np.argwhere(share >= _LEAST_TISSUE)
         if not len(cells):
             raise decode.Unreadable(NO_TISSUE)
-        source_side = self.tile_side / self._level(self.tile_side / self._form.size)[1]
+        source_side = self.tile_side / self._level(self.tile_side / self._form.image_size)[1]
         blocks = cells // max(1, int(_REGION_SIDE / source_side)) @ (self.columns, 1)
         order = np.argsort(blocks, kind="stable")
         return np.split(cells[order], np.flatnonzero(np.diff(blocks[order])) + 1)
@@ -102,7 +115,7 @@ class Slide:
 
     def read_block(self, cells: np.ndarray) -> np.ndarray:
         """The tiles at `cells` [n, 2], from one read of the rectangle around them."""
-        size, first = self._form.size, cells.min(axis=0)
+        size, first = self._form.image_size, cells.min(axis=0)
         rows, columns = cells.max(axis=0) - first + 1
         top, left = first * self.tile_side
         region = self._region(left, top, self.tile_side / size, (rows * size, columns * size))

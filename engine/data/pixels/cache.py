@@ -8,6 +8,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,14 +18,23 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import host
-from engine.config import Config
-from engine.data import decode, files, inputs, parallel, slides
+from engine import host, parallel
+from engine.data import files, inputs
 from engine.data.files import Location
+from engine.data.pixels import decode, slides
 from engine.errors import PatchjetError
 from engine.progress import Advance, Progress
 
 _PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
+
+
+@dataclass(frozen=True)
+class Decoding:
+    data: str
+    cache_dir: str
+    tiles: bool
+    pixels: decode.PixelFormat
+    tiling: slides.Tiling
 
 
 class Survey(NamedTuple):
@@ -38,11 +48,11 @@ class Survey(NamedTuple):
 
 
 def decoded(
-    index: pd.DataFrame, config: Config, keep_pixels: bool, progress: Progress
+    index: pd.DataFrame, how: Decoding, keep_pixels: bool, progress: Progress
 ) -> tuple[Survey, inputs.Inputs]:
-    form = decode.PixelFormat.of(config)
-    keep_pixels |= config.tiles
-    folder, slot = host.cache_folder(config.cache_dir, "pixels"), _slot(config)
+    form = how.pixels
+    keep_pixels |= how.tiles
+    folder, slot = host.cache_folder(how.cache_dir, "pixels"), _slot(how)
     version = _hash((cv2.__version__, *(index[field].tolist() for field in Location._fields[2:])))
     entry = folder / f"{slot}-{version}"
     with filelock.FileLock(folder / f"{slot}.lock"):
@@ -52,14 +62,14 @@ def decoded(
                 shutil.rmtree(stale, ignore_errors=True)
             with _building(entry) as partial:
                 pixels = partial / "pixels" if keep_pixels else None
-                survey = _decode_all(files.locations(index), config, pixels, progress)
+                survey = _decode_all(files.locations(index), how, pixels, progress)
                 np.savez(partial / "survey.npz", **survey._asdict())
         if keep_pixels:
             return survey, inputs.Cached(entry / "pixels", form.shape)
     return survey, inputs.Encoded(index, form)
 
 
-def read_ahead(config: Config, room: int) -> None:
+def read_ahead(how: Decoding, room: int) -> None:
     """Brings this data's cached pixels from disk into memory while its files are still listed."""
 
     def read(path: Path) -> None:
@@ -68,14 +78,14 @@ def read_ahead(config: Config, room: int) -> None:
             while path.stat().st_size < room and cached.readinto(block):
                 pass
 
-    for path in host.cache_folder(config.cache_dir, "pixels").glob(f"{_slot(config)}-*/pixels"):
+    for path in host.cache_folder(how.cache_dir, "pixels").glob(f"{_slot(how)}-*/pixels"):
         threading.Thread(target=read, args=(path,), daemon=True).start()
 
 
-def _slot(config: Config) -> str:
+def _slot(how: Decoding) -> str:
     """Begins the name of this data's entry. The rest of the name says what its files were like."""
-    tiling = config.tiles and (config.microns_per_pixel, config.image_microns_per_pixel)
-    return _hash((os.path.abspath(config.data), decode.PixelFormat.of(config), tiling))
+    tiling = how.tiles and replace(how.tiling, cache_dir="")
+    return _hash((os.path.abspath(how.data), how.pixels, tiling))
 
 
 def _hash(content: object) -> str:
@@ -109,9 +119,9 @@ def _building(entry: Path) -> Iterator[Path]:
 
 
 def _decode_all(
-    found: list[Location], config: Config, pixels: Path | None, progress: Progress
+    found: list[Location], how: Decoding, pixels: Path | None, progress: Progress
 ) -> Survey:
-    form = decode.PixelFormat.of(config)
+    form = how.pixels
     if pixels:
         pixels.touch()
         needed, free = len(found) * math.prod(form.shape), shutil.disk_usage(pixels).free
@@ -120,8 +130,8 @@ def _decode_all(
                 f"The decoded images need {needed / 1e9:.1f} GB, but the cache's disk has "
                 f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
             )
-    if config.tiles and pixels:
-        surveys = _cut_tiles(found, config, pixels)
+    if how.tiles and pixels:
+        surveys = _cut_tiles(found, how, pixels)
     else:
         jobs = list(
             zip(range(0, len(found), form.chunk), parallel.chunks(found, form.chunk), strict=True)
@@ -152,13 +162,13 @@ def _decode_chunk(
     return Survey(batch.digests, batch.sizes, np.ones(len(found), np.int32), problems, rows)
 
 
-def _cut_tiles(found: list[Location], config: Config, pixels: Path) -> Iterator[Survey]:
+def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[Survey]:
     with pixels.open("wb") as cached:
         for location in found:
             digest, count, size, problems = xxhash.xxh3_64(), 0, (0, 0), []
             start = cached.tell()
             try:
-                slide = slides.Slide(location, config)
+                slide = slides.Slide(location, how.tiling)
                 size = (slide.height, slide.width)
                 for tiles in slide.tiles():
                     cached.write(tiles.data)

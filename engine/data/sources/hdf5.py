@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from engine.data import files, layout
+from engine.data import files
 from engine.data.files import Location
+from engine.data.labels import folders as layout
 from engine.errors import UserError
 
 IMAGES = r"_x\.h5(\.gz)?$"

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from engine.config import Config
-from engine.data import layout
-from engine.data.tables import Table
+from engine.data.labels import folders as layout
+from engine.data.labels.tables import Table
 from engine.errors import UserError, some
 
 IDS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "image_name", "id")

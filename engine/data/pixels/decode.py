@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 import xxhash
 
-from engine.config import Config
-from engine.data import files, hdf5
+from engine.data import files
 from engine.data.files import Location
+from engine.data.sources import hdf5
 
 MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
 MAX_FILE_BYTES = 2**30
@@ -29,18 +29,14 @@ class NeedsTiles(Unreadable):
 
 @dataclass(frozen=True)
 class PixelFormat:
-    size: int
+    image_size: int
     channels: int
     resize: str
     bit_depth: int
 
-    @classmethod
-    def of(cls, config: Config) -> "PixelFormat":
-        return cls(config.image_size, config.channels, config.resize, config.bit_depth)
-
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (self.size, self.size, self.channels)
+        return (self.image_size, self.image_size, self.channels)
 
     @property
     def chunk(self) -> int:
@@ -110,12 +106,12 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
         image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if channels == 3 else cv2.COLOR_GRAY2RGB)
     if (height, width) != form.shape[:2]:
         if form.resize == "none":
-            problem = NeedsTiles if min(height, width) >= 2 * form.size else Unreadable
+            problem = NeedsTiles if min(height, width) >= 2 * form.image_size else Unreadable
             raise problem(
                 f"is {width}x{height} pixels, but this model works at a fixed scale "
-                f"on {form.size}x{form.size}"
+                f"on {form.image_size}x{form.image_size}"
             )
-        smooth = cv2.INTER_AREA if max(height, width) > form.size else cv2.INTER_LINEAR
+        smooth = cv2.INTER_AREA if max(height, width) > form.image_size else cv2.INTER_LINEAR
         method = cv2.INTER_NEAREST_EXACT if form.resize == "nearest" else smooth
         image = cv2.resize(image, form.shape[:2], interpolation=method)
     return image.reshape(form.shape)

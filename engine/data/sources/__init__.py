@@ -8,7 +8,11 @@ import numpy as np
 import pandas as pd
 
 from engine.config import Config
-from engine.data import files, hdf5, labels, layout, shards, tables
+from engine.data import files
+from engine.data.labels import folders as layout
+from engine.data.labels import reading as labels
+from engine.data.labels import tables
+from engine.data.sources import hdf5, shards
 from engine.errors import UserError, some
 
 FEATURE = "feature:"  # starts the name of each column that holds a table's numbers

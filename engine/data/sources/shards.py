@@ -15,7 +15,8 @@ import xxhash
 
 from engine import host, storage
 from engine.config import Config
-from engine.data import files, layout
+from engine.data import files
+from engine.data.labels import folders as layout
 from engine.errors import UserError
 
 FORMAT = 1

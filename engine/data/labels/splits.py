@@ -1,13 +1,23 @@
 """Seeded, stratified splits that keep groups and identical examples on one side."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pandas as pd
 
-from engine.config import Config
 from engine.errors import UserError, some
 
 
-def assign(index: pd.DataFrame, config: Config) -> tuple[np.ndarray, str]:
+@dataclass(frozen=True)
+class Splitting:
+    valid_fraction: float
+    test_fraction: float
+    folds: int
+    fold: int
+    split_seed: int
+
+
+def assign(index: pd.DataFrame, wanted: Splitting) -> tuple[np.ndarray, str]:
     """train, valid or test for each row, and a sentence that says how they were chosen.
 
     The data's own splits are kept. Under cross-validation, only its test split is.
@@ -16,34 +26,34 @@ def assign(index: pd.DataFrame, config: Config) -> tuple[np.ndarray, str]:
     if len(set(split) - {""}) == 1 and "" not in split and split[0] != "train":
         split[:] = ""  # a lone folder called test or valid is simply the data
     split[split == ""] = "train"
-    if config.folds:
+    if wanted.folds:
         split[split == "valid"] = "train"
     units, labels = units_of(index), pd.factorize(index["label"], sort=True)[0]
-    rng = np.random.default_rng(config.split_seed)
+    rng = np.random.default_rng(wanted.split_seed)
     grouped = (index["group"] != "").any()
     manner = f"stratified, {'by group' if grouped else 'by example (no groups are known)'}"
-    manner += f", split seed {config.split_seed}"
+    manner += f", split seed {wanted.split_seed}"
 
     def cut(name: str, shares: list[float], part: int) -> None:
         pool = np.flatnonzero(split == "train")
         if (available := len(np.unique(units[pool]))) < len(shares):
-            need = f"--folds={config.folds}" if len(shares) > 2 else f"A {name} split"
+            need = f"--folds={wanted.folds}" if len(shares) > 2 else f"A {name} split"
             raise UserError(
                 f"{need} needs {len(shares)} groups or more, but there are {available}."
             )
         split[pool[partition(units[pool], labels[pool], np.array(shares), rng) == part]] = name
 
-    if config.test_fraction and "test" not in split:
-        cut("test", [1 - config.test_fraction, config.test_fraction], 1)
-        manner += f", after {config.test_fraction:.0%} was set aside for testing"
-    if config.folds:
-        cut("valid", [1 / config.folds] * config.folds, config.fold)
-        how = f"fold {config.fold} of {config.folds}, {manner}"
+    if wanted.test_fraction and "test" not in split:
+        cut("test", [1 - wanted.test_fraction, wanted.test_fraction], 1)
+        manner += f", after {wanted.test_fraction:.0%} was set aside for testing"
+    if wanted.folds:
+        cut("valid", [1 / wanted.folds] * wanted.folds, wanted.fold)
+        how = f"fold {wanted.fold} of {wanted.folds}, {manner}"
     elif "valid" in split:
         how = "the data's own validation split"
     else:
-        cut("valid", [1 - config.valid_fraction, config.valid_fraction], 1)
-        how = f"{config.valid_fraction:.0%} held out, {manner}"
+        cut("valid", [1 - wanted.valid_fraction, wanted.valid_fraction], 1)
+        how = f"{wanted.valid_fraction:.0%} held out, {manner}"
     if absent := set(index["label"].unique()) - set(index["label"][split == "train"].unique()):
         raise UserError(
             f"No training example is of class {some(sorted(absent))}. Add some, or remove it."
@@ -57,7 +67,7 @@ def assign(index: pd.DataFrame, config: Config) -> tuple[np.ndarray, str]:
 
 def units_of(index: pd.DataFrame) -> np.ndarray:
     """A number per row, the same for rows that a group or identical content ties together."""
-    units = pd.factorize(index["digest"])[0]
+    units = pd.factorize(index["copy_set"])[0]
     grouped = np.flatnonzero(index["group"] != "")
     if not len(grouped):
         return units

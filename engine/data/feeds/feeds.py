@@ -11,9 +11,10 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from engine.data import parallel, shards
+from engine import parallel
+from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.inputs import Inputs, read
-from engine.data.lanes import Batch, Lanes
+from engine.data.sources import shards
 from engine.errors import PatchjetError
 
 SHARD_RUN = 8  # also the steps that the stream moves to the devices at once

@@ -1,0 +1,1 @@
+"""From stored inputs to batches on devices."""

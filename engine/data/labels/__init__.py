@@ -1,0 +1,1 @@
+"""What each example is: tables and folders, classes, groups, splits and the audit."""

@@ -1,0 +1,1 @@
+"""The one way from a file to pixels, and the cache that keeps them."""
