@@ -51,13 +51,15 @@ def survey(
     if features := sources.feature_names(index):
         values = sources.feature_values(index, features)
         source = inputs.InMemory(values)
-        index = index.assign(digest=decode.digests_of(values), count=1)
+        digests = decode.digests_of(values)
+        index = index.assign(digest=digests, fingerprint=digests, brightest=0.0, count=1)
     else:
         seen, source = cache.decoded(index, how, keep_pixels, progress)
         height, width = seen.sizes.T
         index = index.assign(digest=seen.digests, count=seen.counts, height=height, width=width)
+        index = index.assign(fingerprint=seen.fingerprints, brightest=seen.brightest)
         problems = pd.Series(seen.problems, seen.problem_rows, dtype=str)
-    index["fingerprint"], index["copy_set"] = index["digest"], pd.factorize(index["digest"])[0]
+    index["copy_set"] = pd.factorize(index["fingerprint"])[0]
     index["first"] = np.cumsum(index["count"].to_numpy(np.int64)) - index["count"]
     skipped = pd.DataFrame({"id": index["id"][problems.index], "problem": problems})
     usable = index.drop(problems.index).reset_index(drop=True)

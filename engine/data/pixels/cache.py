@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import shutil
+import tempfile
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,9 @@ from engine.data import files, inputs
 from engine.data.files import Location
 from engine.data.pixels import decode, slides
 from engine.errors import PatchjetError
-from engine.progress import Advance, Progress
+from engine.progress import Advance, Progress, quiet
 
+_VERSION = 2  # of how files are read and what is kept of them
 _PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
 
 
@@ -41,6 +43,8 @@ class Survey(NamedTuple):
     """What decoding found out about each file."""
 
     digests: np.ndarray  # uint64 [N]
+    fingerprints: np.ndarray  # uint64 [N]
+    brightest: np.ndarray  # float32 [N]
     sizes: np.ndarray  # int32 [N, 2]
     counts: np.ndarray  # int32 [N], the inputs that a file gave: one, or its tiles
     problems: np.ndarray  # str [P]
@@ -53,11 +57,11 @@ def decoded(
     form = how.pixels
     keep_pixels |= how.tiles
     folder, slot = host.cache_folder(how.cache_dir, "pixels"), _slot(how)
-    version = _hash((cv2.__version__, *(index[field].tolist() for field in Location._fields[2:])))
-    entry = folder / f"{slot}-{version}"
+    states = [index[field].tolist() for field in Location._fields[2:]]
+    entry = folder / f"{slot}-{_hash((_VERSION, cv2.__version__, states))}"
     with filelock.FileLock(folder / f"{slot}.lock"):
         survey = _load(entry, math.prod(form.shape) if keep_pixels else 0)
-        if survey is None:
+        if survey is None or _any_recovered(index.iloc[survey.problem_rows], how, entry):
             for stale in folder.glob(f"{slot}-*"):
                 shutil.rmtree(stale, ignore_errors=True)
             with _building(entry) as partial:
@@ -101,6 +105,15 @@ def _load(entry: Path, input_bytes: int) -> Survey | None:
         return None if expected and (entry / "pixels").stat().st_size != expected else survey
     except (ValueError, *files.READ_ERRORS):
         return None
+
+
+def _any_recovered(failed: pd.DataFrame, how: Decoding, entry: Path) -> bool:
+    """Whether a file that had a problem can be read now, as when its permissions have changed."""
+    if failed.empty:
+        return False
+    with tempfile.NamedTemporaryFile(dir=entry) as scratch:
+        pixels = Path(scratch.name) if how.tiles else None
+        return len(_decode_all(files.locations(failed), how, pixels, quiet).problems) < len(failed)
 
 
 @contextlib.contextmanager
@@ -150,7 +163,7 @@ def _decode_chunk(
     form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Sequence[Location]]
 ) -> Survey:
     start, found = job
-    batch = decode.decode(found, form)
+    batch = decode.decode(found, form, provisional=True)
     if pixels:
         with pixels.open("r+b") as cached:
             offset = cached.seek(start * math.prod(form.shape))
@@ -159,7 +172,8 @@ def _decode_chunk(
             host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
     problems = np.array([str(problem) for problem in batch.problems.values()], str)
     rows = np.array(list(batch.problems), int)
-    return Survey(batch.digests, batch.sizes, np.ones(len(found), np.int32), problems, rows)
+    facts = (batch.digests, batch.fingerprints, batch.brightest, batch.sizes)
+    return Survey(*facts, np.ones(len(found), np.int32), problems, rows)
 
 
 def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[Survey]:
@@ -179,6 +193,8 @@ def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[S
                 count, problems = 0, [str(problem)]
             yield Survey(
                 np.array([digest.intdigest()], np.uint64),
+                np.array([digest.intdigest()], np.uint64),
+                np.zeros(1, np.float32),
                 np.array([size], np.int32),
                 np.array([count], np.int32),
                 np.array(problems, str),

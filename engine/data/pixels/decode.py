@@ -1,9 +1,10 @@
 """The one way from a file to a model's uint8 pixels, for training and prediction alike."""
 
+import errno
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -11,20 +12,20 @@ import xxhash
 
 from engine.data import files
 from engine.data.files import Location
+from engine.data.pixels import arrays, copies, formats
+from engine.data.pixels.depth import brightest, to_uint8
+from engine.data.pixels.problems import MAX_PIXELS as MAX_PIXELS
+from engine.data.pixels.problems import NeedsTiles, Unreadable
 from engine.data.sources import hdf5
+from engine.errors import PatchjetError, UserError
 
-MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
 MAX_FILE_BYTES = 2**30
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi")
-_FORMATS = "8- or 16-bit TIFF, JPEG, PNG, BMP, GIF and WebP work; DICOM, PSD and 4-bit TIFF do not"
-
-
-class Unreadable(Exception):
-    """Why one image cannot be used. The others go on."""
-
-
-class NeedsTiles(Unreadable):
-    """The image is too large to take whole, but may be read in tiles."""
+# These are about the file. Any other error of the system is about the machine or its network.
+_LASTING = (
+    *(errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR),
+    *(errno.ELOOP, errno.EINVAL, errno.ESPIPE, errno.ENXIO, None),
+)
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,15 @@ class PixelFormat:
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8 [N, H, W, C], black where there is a problem
-    digests: np.ndarray  # uint64 [N], of the pixels
+    digests: np.ndarray  # uint64 [N], of these pixels
+    fingerprints: np.ndarray  # uint64 [N], of the file's pixels, however flipped or turned
+    brightest: np.ndarray  # float32 [N], 0 for 8-bit images
     sizes: np.ndarray  # int32 [N, 2], height and width in the file
     problems: dict[int, Unreadable]
 
 
-def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
-    """uint8 [H, W, 3] at the file's own size."""
+def read_stored(location: Location) -> Any:
+    """A file's bytes, or an HDF5 row's array."""
     if location.kind == "missing":
         raise Unreadable("no such file")
     if location.size > MAX_FILE_BYTES or location.id.lower().endswith(SLIDE_SUFFIXES):
@@ -60,41 +63,24 @@ def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
     if location.size == 0:
         raise Unreadable("the file is empty")
     try:
-        if location.kind == "hdf5":
-            return to_uint8(hdf5.read_row(location), bit_depth)
-        image = _as_rgb(files.read_bytes(location))
+        return hdf5.read_row(location) if location.kind == "hdf5" else files.read_bytes(location)
     except files.READ_ERRORS as error:
-        raise Unreadable(f"cannot be read: {error}") from None
-    except cv2.error as error:
-        if "CV_IO_MAX_IMAGE" in str(error):
-            raise NeedsTiles(f"above the limit of {MAX_PIXELS:,} pixels for one image") from None
-        image = None
-    if image is None:
-        raise Unreadable(f"damaged, or not a supported format ({_FORMATS})")
-    return to_uint8(image, bit_depth)
+        if getattr(error, "errno", None) in _LASTING:
+            raise Unreadable(f"cannot be read: {error}") from None
+        raise PatchjetError(
+            f"The system failed to read {location.id} ({error}). Run the command again."
+        ) from None
 
 
-def _as_rgb(encoded: bytes) -> np.ndarray | None:
-    buffer = np.frombuffer(encoded, np.uint8)
-    # OpenCV darkens a colour TIFF by its alpha, and only the unchanged form lets us undo that.
-    image = cv2.imdecode(buffer, cv2.IMREAD_UNCHANGED) if encoded[:2] in (b"II", b"MM") else None
-    if image is None or image.ndim == 2 or image.dtype != np.uint8:
-        return cv2.imdecode(buffer, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
-    if image.shape[2] == 4:
-        image = cv2.cvtColor(image, cv2.COLOR_mRGBA2RGBA)
-    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+def read_raw(location: Location) -> np.ndarray:
+    """[H, W, 3] at the file's own size and depth. A grey HDF5 row has one channel."""
+    stored = read_stored(location)
+    return stored if location.kind == "hdf5" else formats.read(stored)
 
 
-def to_uint8(image: np.ndarray, bit_depth: int) -> np.ndarray:
-    """White is the top of `bit_depth` bits, or of the fewest of 8, 10, 12... that hold it."""
-    if image.dtype == np.uint8:
-        return image
-    darkest, brightest = float(image.min()), float(image.max())
-    if not (darkest >= 0 and math.isfinite(brightest)):
-        raise Unreadable("has negative or non-finite pixels; scale it to 0..1, or to 8 or 16 bits")
-    bits = bit_depth or max(8, 2 * math.ceil(int(brightest).bit_length() / 2))
-    white = 1 if image.dtype.kind in "fb" and brightest <= 1 else 2**bits - 1
-    return np.rint(np.minimum(image * np.float32(255 / white), 255)).astype(np.uint8)
+def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
+    """uint8 [H, W, 3] at the file's own size."""
+    return to_uint8(read_raw(location), bit_depth)
 
 
 def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
@@ -117,21 +103,37 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
     return image.reshape(form.shape)
 
 
-def decode(batch: Sequence[Location], form: PixelFormat) -> Decoded:
+def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = False) -> Decoded:
+    """A `provisional` reading is one that a run's depth is yet to be fitted to."""
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name each problem
     pixels = np.empty((len(batch), *form.shape), np.uint8)
+    fingerprints, levels = np.zeros(len(batch), np.uint64), np.zeros(len(batch), np.float32)
     sizes = np.zeros((len(batch), 2), np.int32)
     problems = {}
     files.read_ahead(batch)
     for row, location in enumerate(batch):
         try:
-            image = read_image(location, form.bit_depth)
+            image = read_raw(location)
             sizes[row] = image.shape[:2]
-            pixels[row] = fit(image, form)
+            pixels[row] = fit(to_uint8(image, form.bit_depth, provisional), form)
+            fingerprints[row], levels[row] = copies.fingerprint(image), brightest(image)
         except Unreadable as problem:
             pixels[row] = 0
             problems[row] = problem.with_traceback(None)  # which would keep the image alive
-    return Decoded(pixels, digests_of(pixels), sizes, problems)
+    return Decoded(pixels, digests_of(pixels), fingerprints, levels, sizes, problems)
+
+
+def from_python(images: Any, form: PixelFormat) -> np.ndarray:
+    """uint8 [N, H, W, C] for an array, a Pillow image, or a list of them."""
+    try:
+        given = arrays.split(images)
+        if not len(given):
+            raise UserError("There is nothing to predict.")
+        if isinstance(given, np.ndarray) and (given.dtype, given.shape[1:]) == ("u1", form.shape):
+            return given
+        return np.stack([fit(to_uint8(image, form.bit_depth), form) for image in given])
+    except Unreadable as problem:
+        raise UserError(f"An image cannot be used: {problem}.") from None
 
 
 def digests_of(examples: np.ndarray) -> np.ndarray:

@@ -1,0 +1,12 @@
+"""What can be wrong with one image."""
+
+MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
+TOO_LARGE = f"above the limit of {MAX_PIXELS:,} pixels for one image"
+
+
+class Unreadable(Exception):
+    """Why one image cannot be used. The others go on."""
+
+
+class NeedsTiles(Unreadable):
+    """The image is too large to take whole, but may be read in tiles."""
