@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from engine import Config, UserError
 from engine.data.feeds.lanes import Lanes
-from engine.data.labels import classes, splits
+from engine.data.labels import audit, splits
 
 
 def index_of(count, groups=0, copies=0, seed=0):
@@ -53,7 +55,7 @@ def test_another_seed_gives_another_split():
 
 def test_own_splits_are_kept_and_their_leaks_are_told():
     index = index_of(10).assign(split=["train"] * 6 + ["valid"] * 2 + ["test"] * 2)
-    index.loc[9, "copy_set"] = 0
+    index.loc[9, "copy_set"], index.loc[6, "label"] = 0, "ill"
     made, how = splits.assign(index, Config().part(splits.Splitting))
     assert made.tolist() == index["split"].tolist()
     assert "own validation split; 1 held-out" in how
@@ -77,15 +79,81 @@ def test_padding_shows_each_example_once_an_epoch(count, width, run, epoch):
     assert lanes.collect(lanes.layout()[0].T).tolist() == list(range(count))
 
 
+def patients(*holdings, size=3):
+    """Each argument is one patient's classes, as letters."""
+    rows = [(label, f"p{n}") for n, held in enumerate(holdings) for label in held * size]
+    index = pd.DataFrame(rows, columns=["label", "group"])
+    return index.assign(split="", copy_set=range(len(index)))
+
+
+def assign(index, positive="", **settings):
+    return splits.assign(index, Config(**settings).part(splits.Splitting), positive)
+
+
 @pytest.mark.parametrize(
-    ("names", "disease"),
+    ("index", "settings", "message"),
     [
-        (("0", "1"), "1"),
-        (("B", "M"), "M"),
-        (("NORMAL", "PNEUMONIA"), "PNEUMONIA"),
-        (("cancer", "no_cancer"), "cancer"),
-        (("COVID", "Normal"), "COVID"),
+        (patients(*"bbm"), {}, "Class m has too few patients"),
+        (patients(*"bbm", size=1).assign(group=""), {}, "Class m has too few distinct examples"),
+        (patients(*"aabbm"), {"positive": "m"}, "Class m has too few"),
+        (patients(*"bbbbbmmm"), {"folds": 4}, "Class m .* lower --folds"),
+        (patients(*"bbbbbmm"), {"test_fraction": 0.2}, "Class m .* --test_fraction=0"),
+        (patients(*"bmb", size=1).assign(split=["train", "train", "valid"]), {}, "own .* class m"),
     ],
 )
-def test_the_positive_class_is_the_disease(names, disease):
-    assert classes.positive_of(names, "") == disease
+def test_a_held_out_side_that_would_mislead_is_refused(index, settings, message):
+    with pytest.raises(UserError, match=message):
+        assign(index, **settings)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_class_is_on_every_side_whenever_a_search_of_all_splits_finds_a_way(seed):
+    rng = np.random.default_rng(seed)
+    holdings = ["".join(rng.choice(list("abcd"), rng.integers(1, 4))) for _ in range(6)]
+    index, sides = patients(*holdings), 2 + seed % 2
+    names = set(index["label"])
+    possible = any(
+        len({(c, side) for held, side in zip(holdings, way, strict=True) for c in held})
+        == sides * len(names)
+        for way in itertools.product(range(sides), repeat=len(holdings))
+    )
+    try:
+        index["made"] = assign(index, test_fraction=0.2 * (sides - 2), split_seed=seed)[0]
+    except UserError:
+        assert not possible
+        return
+    assert (len(index.value_counts(["made", "label"])) == sides * len(names)) == possible
+    assert set(index["label"][index["made"] == "train"]) == names
+    assert index.groupby("group")["made"].nunique().max() == 1
+
+
+@pytest.mark.parametrize("settings", [{}, *({"folds": 3, "fold": n} for n in range(3))])
+def test_a_class_of_one_patient_stays_in_training(settings):
+    index = patients(*"aaabbbr")
+    made, how = assign(index, **settings)
+    assert set(index["label"][made == "valid"]) == {"a", "b"}
+    assert "class r stays in training" in how
+
+
+def test_the_description_gives_the_real_shares_and_how_many_have_a_group():
+    index = patients(*"aaabbb")
+    assert assign(index)[1].startswith("33% held out, stratified, by group")
+    how = assign(index, test_fraction=0.1)[1]
+    assert how.startswith("50% held out")
+    assert "33% was set aside" in how
+    index.loc[6:, "group"] = ""
+    assert "a group for only 6 of 18 examples" in assign(index)[1]
+
+
+def test_rows_without_a_split_follow_their_patient():
+    index = patients(*"aaabbb")
+    index.loc[0, "split"] = "test"
+    made, how = assign(index)
+    assert np.flatnonzero(made == "test").tolist() == [0, 1, 2]
+    assert "2 examples without a split" in how
+    assert splits.leaks(index, np.where(index.index == 0, "test", "train"), "test") == 1
+
+
+def test_the_audit_counts_turned_copies():
+    index = patients(*"ab", size=1).assign(id=["x", "y"], digest=[1, 2], copy_set=0)
+    assert "copy under another label: 2" in next(audit.findings(index, pd.DataFrame())).headline

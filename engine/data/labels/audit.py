@@ -15,21 +15,21 @@ class Finding(NamedTuple):
 
 
 def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
-    """`index` has each example's digest and final split."""
+    """`index` has each example's copy_set and final split."""
     if len(skipped):
         advice = "Training leaves them out, and stops if they are more than both 1% and ten."
         yield Finding(f"Missing or unreadable files: {len(skipped):,}.", advice, skipped)
-    copies = index[index["digest"].duplicated(keep=False)].sort_values("digest", kind="stable")
-    copies = copies.assign(copy_of=copies.groupby("digest")["id"].transform("first"))
+    copies = index[index["copy_set"].duplicated(keep=False)].sort_values("copy_set", kind="stable")
+    copies = copies.assign(copy_of=copies.groupby("copy_set")["id"].transform("first"))
     shown = ["id", "label", "split", "copy_of"]
-    if len(clashes := _varying(copies, "digest", "label")):
+    if len(clashes := _varying(copies, "copy_set", "label")):
         yield Finding(
             f"Examples with a copy under another label: {len(clashes):,}.",
             "One of each set of labels is wrong.",
             clashes[shown],
         )
     flatters = "The data's own splits are kept, so this flatters held-out scores."
-    if len(leaks := _varying(copies, "digest", "split")):
+    if len(leaks := _varying(copies, "copy_set", "split")):
         yield Finding(
             f"Examples with a copy in another split: {len(leaks):,}.", flatters, leaks[shown]
         )
