@@ -1,25 +1,25 @@
-"""A large image or whole slide as tiles of tissue, read at the model's resolution."""
+"""A large image or whole slide as tiles of tissue, read at the model's resolution.
 
-import contextlib
+Square cells, one stride wide, cover the image. A tile is what the model sees around one cell.
+"""
+
 import functools
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
 
 from engine import parallel
-from engine.data import files
 from engine.data.files import Location
-from engine.data.pixels import decode
-from engine.errors import UserError
+from engine.data.pixels import decode, pyramids, tissue
+from engine.data.pixels.problems import Unreadable
+from engine.errors import UserError, some
 
 NO_TISSUE = "no tissue"
-_LEAST_TISSUE = 0.25  # of a tile's area
-_THUMBNAIL_SIDE = 2048
-_REGION_SIDE = 1024  # pixels read at once; memory depends on this, not on the slide
+_SAME_SCALE = 0.04  # scanners of one magnification differ by about this much
 
 
 @dataclass(frozen=True)
@@ -29,57 +29,70 @@ class Tiling:
     image_microns_per_pixel: float
     labelled_centre: int
     stride: int
-    skip_edges: bool
+    skip_edges: bool  # of the image and of its tissue, with every slide at the exact resolution
     cache_dir: str
 
 
-def tissue_mask(image: np.ndarray) -> np.ndarray:
-    """bool [H, W] for uint8 [H, W, 3].
+def common_resolution(locations: Sequence[Location], tiling: Tiling) -> float:
+    """The microns per pixel at which a run should read these files; 0 if none states any."""
 
-    The thresholds are fixed: one fitted to the image would find tissue on blank glass.
-    """
-    darkest, brightest = image.min(axis=2), image.max(axis=2)
-    coloured = brightest - darkest
-    pale_eosin = np.minimum(image[..., 0], image[..., 2]) > image[..., 1].astype(np.int16) + 10
-    stained = (coloured > 12) & (darkest < 220) | pale_eosin
-    mask = (stained if coloured.any() else (darkest > 10) & (darkest < 210)).astype(np.uint8)
-    return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((7, 7), np.uint8)).astype(bool)
+    def stated(location: Location) -> float:
+        try:
+            return pyramids.stated_resolution(location, tiling.cache_dir)
+        except Unreadable:
+            return math.nan  # cutting its tiles will say why
+
+    readable = [location for location in locations if location.kind != "missing" and location.size]
+    found = list(parallel.in_threads(stated, readable))
+    if not any(microns > 0 for microns in found):
+        return 0.0
+    silent = [location.id for location, microns in zip(readable, found, strict=True) if not microns]
+    known = [microns or tiling.image_microns_per_pixel for microns in found if microns >= 0]
+    common = statistics.median_high(filter(None, known))
+    if silent and not tiling.image_microns_per_pixel:
+        raise UserError(
+            f"Some images state their resolution (typically {common:g} microns per pixel), but "
+            f"{some(silent)} state none. Give theirs with --image_microns_per_pixel."
+        )
+    return common
 
 
 class Slide:
     """Coordinates are pixels of the file's full resolution."""
 
     def __init__(self, location: Location, tiling: Tiling) -> None:
-        self._form = tiling.pixels
-        self._pyramid = _open_pyramid(location, tiling.cache_dir)
-        stated = 0.0
-        if self._pyramid:
-            self.width, self.height = self._pyramid.dimensions
-            stated = float(self._pyramid.properties.get("openslide.mpp-x", 0))
-        else:
-            self._image = decode.read_image(location, tiling.pixels.bit_depth)
-            self.height, self.width = self._image.shape[:2]
-        # Editors stamp 72 or 300 dpi on any TIFF, which says nothing about the microscope.
-        self.microns_per_pixel = stated if 0 < stated < 20 else tiling.image_microns_per_pixel
-        if tiling.microns_per_pixel and not self.microns_per_pixel:
-            raise UserError(
-                f"{location.id} states no resolution, and the model works at "
-                f"{tiling.microns_per_pixel} microns per pixel. "
-                "Give the image's with --image_microns_per_pixel."
-            )
-        zoom = tiling.microns_per_pixel / self.microns_per_pixel if tiling.microns_per_pixel else 1
-        self.tile_side = tiling.pixels.image_size * zoom
-        self.rows, self.columns = (int(side / self.tile_side) for side in (self.height, self.width))
-        if not self.rows or not self.columns:
-            raise decode.Unreadable(f"is {self.width}x{self.height} pixels, smaller than one tile")
+        self._form, self._skip_edges = tiling.pixels, tiling.skip_edges
+        self._pyramid = pyramids.open_pyramid(location, tiling.cache_dir)
+        self.width, self.height = self._pyramid.width, self._pyramid.height
+        self.origin = self._pyramid.origin
+        self.microns_per_pixel = self._pyramid.microns_per_pixel or tiling.image_microns_per_pixel
+        zoom, size = _zoom(self.microns_per_pixel, tiling), self._form.image_size
+        self._stride = tiling.stride or tiling.labelled_centre or size
+        self._margin = (size - self._stride) // 2
+        self.tile_side = self._stride * zoom  # of its cell
+        self._extent = np.array([int(side / zoom + 1e-6) for side in (self.height, self.width)])
+        if self._extent.min() < size:
+            raise Unreadable(f"is {self.width}x{self.height} pixels, smaller than one tile")
+        whole = math.floor if tiling.skip_edges else math.ceil
+        self.rows, self.columns = (max(1, whole(side / self._stride)) for side in self._extent)
+
+    @property
+    def brightest(self) -> float:
+        """In the file's own numbers, and not moved by a hot pixel. 0 for eight bits."""
+        return self._pyramid.survey.brightest
+
+    @property
+    def fingerprint(self) -> int:
+        """The same for any tiling, and for flipped and turned copies."""
+        return self._pyramid.survey.fingerprint
 
     @functools.cached_property
     def thumbnail(self) -> np.ndarray:
         """uint8 [H, W, 3], put together from regions, since a slide may have no small level."""
-        shrink = max(1.0, max(self.width, self.height) / _THUMBNAIL_SIDE)
+        shrink = max(1.0, max(self.width, self.height) / pyramids.THUMBNAIL_SIDE)
         height, width = (max(1, round(side / shrink)) for side in (self.height, self.width))
         thumbnail = np.empty((height, width, 3), np.uint8)
-        step = max(1, int(_REGION_SIDE * self._level(shrink)[1] / shrink))
+        step = max(1, int(pyramids.REGION_SIDE * self._level(shrink)[1] / shrink))
 
         def fill(corner: tuple[int, int]) -> None:
             part = thumbnail[corner[0] : corner[0] + step, corner[1] : corner[1] + step]
@@ -91,84 +104,89 @@ class Slide:
 
     @functools.cached_property
     def _blocks(self) -> list[np.ndarray]:
-        """The (row, column) of tiles with tissue, in square blocks that are read together."""
-        mask = tissue_mask(self.thumbnail).astype(np.float32)
-        scale = mask.shape[1] / self.width * self.tile_side
-        tiled = mask[: math.ceil(self.rows * scale), : math.ceil(self.columns * scale)]
-        share = cv2.resize(tiled, (self.columns, self.rows), interpolation=cv2.INTER_AREA)
-        cells = np.argwhere(share >= _LEAST_TISSUE)
+        """The (row, column) of cells with tissue, in square blocks that are read together."""
+        side = self.thumbnail.shape[1] / self.width * self.tile_side
+        grid = (self.rows, self.columns)
+        cells = np.argwhere(tissue.cells_with_tissue(self.thumbnail, side, grid, self._skip_edges))
+        if self._skip_edges:
+            corners = cells * self._stride - self._margin
+            inside = (corners >= 0) & (corners + self._form.image_size <= self._extent)
+            cells = cells[inside.all(axis=1)]
         if not len(cells):
-            raise decode.Unreadable(NO_TISSUE)
-        source_side = self.tile_side / self._level(self.tile_side / self._form.image_size)[1]
-        blocks = cells // max(1, int(_REGION_SIDE / source_side)) @ (self.columns, 1)
+            raise Unreadable(NO_TISSUE)
+        source_side = self.tile_side / self._level(self.tile_side / self._stride)[1]
+        blocks = cells // max(1, int(pyramids.REGION_SIDE / source_side)) @ (self.columns, 1)
         order = np.argsort(blocks, kind="stable")
         return np.split(cells[order], np.flatnonzero(np.diff(blocks[order])) + 1)
 
-    @property
+    @functools.cached_property
     def cells(self) -> np.ndarray:
-        """int [T, 2]: the row and column of each tile, in the order of `tiles`."""
+        """int [T, 2]: the row and column of each tile's cell, in the order of `tiles`."""
         return np.concatenate(self._blocks)
 
     def tiles(self) -> Iterator[np.ndarray]:
         """uint8 [n, H, W, C] at a time, read ahead of the caller."""
-        return parallel.in_threads(self.read_block, self._blocks)
+        # Overlapping tiles outweigh their region many times, so only a few are cut ahead.
+        read = zip(self._blocks, parallel.in_threads(self._windows, self._blocks), strict=True)
+        cuts = (
+            (windows, places)
+            for cells, windows in read
+            for places in np.array_split(cells - cells.min(0), -(-len(cells) // self._form.chunk))
+        )
+        return parallel.in_threads(lambda cut: _cut(*cut), cuts)
 
     def read_block(self, cells: np.ndarray) -> np.ndarray:
         """The tiles at `cells` [n, 2], from one read of the rectangle around them."""
-        size, first = self._form.image_size, cells.min(axis=0)
-        rows, columns = cells.max(axis=0) - first + 1
-        top, left = first * self.tile_side
-        region = self._region(left, top, self.tile_side / size, (rows * size, columns * size))
+        return _cut(self._windows(cells), cells - cells.min(axis=0))
+
+    def _windows(self, cells: np.ndarray) -> np.ndarray:
+        """[rows, columns, H, W, C]: a view of every tile in the rectangle around `cells`."""
+        starts, ends = (pick(cells, 0) * self._stride - self._margin for pick in (np.min, np.max))
+        rows, columns = map(_mirrored, starts, ends + self._form.image_size, self._extent)
+        top, left = (places.min() / self._stride * self.tile_side for places in (rows, columns))
+        shape = (int(np.ptp(rows)) + 1, int(np.ptp(columns)) + 1)
+        region = self._region(left, top, self.tile_side / self._stride, shape)
         if self._form.channels == 1:
-            region = cv2.cvtColor(region, cv2.COLOR_RGB2GRAY)
-        row, column = (cells - first).T
-        return np.ascontiguousarray(region.reshape(rows, size, columns, size, -1)[row, :, column])
+            region = cv2.cvtColor(region, cv2.COLOR_RGB2GRAY)[..., None]
+        if starts.min() < 0 or (ends + self._form.image_size > self._extent).any():
+            region = region.take(rows - rows.min(), 0).take(columns - columns.min(), 1)
+        windows = np.lib.stride_tricks.sliding_window_view(region, self._form.shape)
+        return windows[:: self._stride, :: self._stride, 0]
 
     def _level(self, shrink: float) -> tuple[int, float]:
-        """The smallest level that is sharp enough, and how much it is shrunk itself."""
-        if not self._pyramid:
-            return 0, 1.0
-        level = self._pyramid.get_best_level_for_downsample(shrink * 1.05)
-        return level, self._pyramid.level_downsamples[level]
+        """The level to read, and how much it is shrunk itself."""
+        full_only = self._skip_edges and self._pyramid.is_ome  # what such runs were trained on
+        level = 0 if full_only else self._pyramid.level(shrink)
+        return level, self._pyramid.shrinks[level]
 
     def _region(self, x: float, y: float, shrink: float, shape: tuple[int, ...]) -> np.ndarray:
         level, level_shrink = self._level(shrink)
         height, width = (max(1, round(side * shrink / level_shrink)) for side in shape)
-        left, top = int(x), int(y)
-        if self._pyramid:
-            with _naming_damage():
-                rgba = np.asarray(self._pyramid.read_region((left, top), level, (width, height)))
-            region = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
-            if rgba[..., 3].min() == 0:
-                region[rgba[..., 3] == 0] = 255  # areas that were not scanned are glass
-        else:
-            region = self._image[top : top + height, left : left + width]
+        raw = self._pyramid.read(level, int(x), int(y), width, height)
+        region = self._pyramid.to_uint8(raw, self._form.bit_depth)
         if region.shape[:2] == shape:
             return region
         return cv2.resize(region, shape[::-1], interpolation=cv2.INTER_AREA)
 
 
-def _open_pyramid(location: Location, cache_dir: str) -> Any:
-    """An OpenSlide, or None for an ordinary image."""
-    name = location.id.lower()
-    if location.kind not in ("file", "zip") or not name.endswith(
-        (*decode.SLIDE_SUFFIXES, ".tif", ".tiff")
-    ):
-        return None
-    import openslide
-
-    path = files.local_path(location, cache_dir)
-    if name.endswith(decode.SLIDE_SUFFIXES) or openslide.OpenSlide.detect_format(path):
-        with _naming_damage():
-            return openslide.OpenSlide(path)
-    return None
+def _zoom(microns_per_pixel: float, tiling: Tiling) -> float:
+    """The file's pixels across one of the model's."""
+    if not tiling.microns_per_pixel:
+        return 1
+    if not microns_per_pixel:
+        raise Unreadable(
+            f"states no resolution, and the model works at {tiling.microns_per_pixel:g} microns "
+            "per pixel; give the image's with --image_microns_per_pixel"
+        )
+    zoom = tiling.microns_per_pixel / microns_per_pixel
+    return 1 if abs(zoom - 1) < _SAME_SCALE and not tiling.skip_edges else zoom
 
 
-@contextlib.contextmanager
-def _naming_damage() -> Iterator[None]:
-    import openslide
+def _mirrored(start: int, end: int, length: int) -> np.ndarray:
+    """range(start, end), reflected into range(length)."""
+    places = np.arange(start, end) % (2 * length)
+    return np.minimum(places, 2 * length - 1 - places)
 
-    try:
-        yield
-    except openslide.OpenSlideError as error:
-        raise decode.Unreadable(f"the slide is damaged ({error})") from None
+
+def _cut(windows: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(windows[places[:, 0], places[:, 1]])
