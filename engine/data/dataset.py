@@ -14,7 +14,8 @@ from engine.progress import Note, Progress
 
 @dataclass(frozen=True)
 class Dataset:
-    index: pd.DataFrame  # also digest, and the `count` rows of `inputs` from `first` on
+    # Also digest, fingerprint, copy_set, brightest, and the `count` rows of `inputs` from `first`.
+    index: pd.DataFrame
     inputs: inputs.Inputs
     skipped: pd.DataFrame  # id, problem
     unlabelled: int
@@ -53,13 +54,14 @@ def survey(
         source = inputs.InMemory(values)
         digests = decode.digests_of(values)
         index = index.assign(digest=digests, fingerprint=digests, brightest=0.0, count=1)
+        index["copy_set"] = pd.factorize(digests)[0]
     else:
         seen, source = cache.decoded(index, how, keep_pixels, progress)
         height, width = seen.sizes.T
         index = index.assign(digest=seen.digests, count=seen.counts, height=height, width=width)
         index = index.assign(fingerprint=seen.fingerprints, brightest=seen.brightest)
+        index["copy_set"] = seen.copy_sets
         problems = pd.Series(seen.problems, seen.problem_rows, dtype=str)
-    index["copy_set"] = pd.factorize(index["fingerprint"])[0]
     index["first"] = np.cumsum(index["count"].to_numpy(np.int64)) - index["count"]
     skipped = pd.DataFrame({"id": index["id"][problems.index], "problem": problems})
     usable = index.drop(problems.index).reset_index(drop=True)

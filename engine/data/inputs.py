@@ -78,7 +78,8 @@ class Encoded:
         files.read_ahead(found)
         for position, location in enumerate(found):
             try:
-                image = decode.read_image(location, self._form.bit_depth)
+                raw = decode.read_raw(location)
+                image = decode.to_uint8(raw, self._form.bit_depth, provisional=True)  # as surveyed
                 out[position] = decode.fit(image, self._form)
             except decode.Unreadable as problem:
                 raise UserError(f"{location.id} changed during the run: {problem}.") from None

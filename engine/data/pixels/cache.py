@@ -22,11 +22,11 @@ import xxhash
 from engine import host, parallel
 from engine.data import files, inputs
 from engine.data.files import Location
-from engine.data.pixels import decode, slides
+from engine.data.pixels import copies, decode, slides
 from engine.errors import PatchjetError
 from engine.progress import Advance, Progress, quiet
 
-_VERSION = 2  # of how files are read and what is kept of them
+_VERSION = 3  # of how files are read and what is kept of them
 _PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
 
 
@@ -45,8 +45,11 @@ class Survey(NamedTuple):
     digests: np.ndarray  # uint64 [N]
     fingerprints: np.ndarray  # uint64 [N]
     brightest: np.ndarray  # float32 [N]
+    lossy: np.ndarray  # bool [N]
     sizes: np.ndarray  # int32 [N, 2]
+    thumbnails: np.ndarray  # uint8 [N, 8, 8]
     counts: np.ndarray  # int32 [N], the inputs that a file gave: one, or its tiles
+    copy_sets: np.ndarray  # int [N], equal for copies of one image
     problems: np.ndarray  # str [P]
     problem_rows: np.ndarray  # int [P]
 
@@ -67,10 +70,23 @@ def decoded(
             with _building(entry) as partial:
                 pixels = partial / "pixels" if keep_pixels else None
                 survey = _decode_all(files.locations(index), how, pixels, progress)
+                survey = _with_copy_sets(survey, _inputs(index, form, pixels))
                 np.savez(partial / "survey.npz", **survey._asdict())
-        if keep_pixels:
-            return survey, inputs.Cached(entry / "pixels", form.shape)
-    return survey, inputs.Encoded(index, form)
+        return survey, _inputs(index, form, entry / "pixels" if keep_pixels else None)
+
+
+def _inputs(index: pd.DataFrame, form: decode.PixelFormat, pixels: Path | None) -> inputs.Inputs:
+    return inputs.Cached(pixels, form.shape) if pixels else inputs.Encoded(index, form)
+
+
+def _with_copy_sets(survey: Survey, source: inputs.Inputs) -> Survey:
+    rows = np.delete(np.arange(len(survey.digests)), survey.problem_rows)
+    pairs = [rows[copies.equal(keys[rows])] for keys in (survey.digests, survey.fingerprints)]
+    rows = rows[~np.isin(rows, np.concatenate(pairs)[:, 0])]  # one of each
+    again = copies.saved_again(
+        survey.thumbnails[rows], survey.lossy[rows], lambda n: inputs.read(source, rows[[n]])[0]
+    )
+    return survey._replace(copy_sets=copies.sets(len(survey.digests), [*pairs, rows[again]]))
 
 
 def read_ahead(how: Decoding, room: int) -> None:
@@ -170,10 +186,14 @@ def _decode_chunk(
             cached.write(batch.pixels.data)
             # Starts writing to the disk now, so that the closing fsync finds little to do.
             host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
-    problems = np.array([str(problem) for problem in batch.problems.values()], str)
-    rows = np.array(list(batch.problems), int)
-    facts = (batch.digests, batch.fingerprints, batch.brightest, batch.sizes)
-    return Survey(*facts, np.ones(len(found), np.int32), problems, rows)
+    return Survey(
+        *(batch.digests, batch.fingerprints, batch.brightest, batch.lossy, batch.sizes),
+        thumbnails=copies.thumbnails(batch.pixels),
+        counts=np.ones(len(found), np.int32),
+        copy_sets=np.zeros(len(found), int),
+        problems=np.array([str(problem) for problem in batch.problems.values()], str),
+        problem_rows=np.array(list(batch.problems), int),
+    )
 
 
 def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[Survey]:
@@ -192,11 +212,14 @@ def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[S
                 cached.truncate(cached.seek(start))
                 count, problems = 0, [str(problem)]
             yield Survey(
-                np.array([digest.intdigest()], np.uint64),
-                np.array([digest.intdigest()], np.uint64),
-                np.zeros(1, np.float32),
-                np.array([size], np.int32),
-                np.array([count], np.int32),
-                np.array(problems, str),
-                np.zeros(len(problems), int),
+                digests=np.array([digest.intdigest()], np.uint64),
+                fingerprints=np.array([digest.intdigest()], np.uint64),
+                brightest=np.zeros(1, np.float32),
+                lossy=np.zeros(1, bool),
+                sizes=np.array([size], np.int32),
+                thumbnails=np.zeros((1, 8, 8), np.uint8),
+                counts=np.array([count], np.int32),
+                copy_sets=np.zeros(1, int),
+                problems=np.array(problems, str),
+                problem_rows=np.zeros(len(problems), int),
             )

@@ -50,11 +50,12 @@ class Decoded(NamedTuple):
     digests: np.ndarray  # uint64 [N], of these pixels
     fingerprints: np.ndarray  # uint64 [N], of the file's pixels, however flipped or turned
     brightest: np.ndarray  # float32 [N], 0 for 8-bit images
+    lossy: np.ndarray  # bool [N], whether the file is a JPEG
     sizes: np.ndarray  # int32 [N, 2], height and width in the file
     problems: dict[int, Unreadable]
 
 
-def read_stored(location: Location) -> Any:
+def read_stored(location: Location) -> bytes | np.ndarray:
     """A file's bytes, or an HDF5 row's array."""
     if location.kind == "missing":
         raise Unreadable("no such file")
@@ -74,8 +75,11 @@ def read_stored(location: Location) -> Any:
 
 def read_raw(location: Location) -> np.ndarray:
     """[H, W, 3] at the file's own size and depth. A grey HDF5 row has one channel."""
-    stored = read_stored(location)
-    return stored if location.kind == "hdf5" else formats.read(stored)
+    return _raw(read_stored(location))
+
+
+def _raw(stored: bytes | np.ndarray) -> np.ndarray:
+    return formats.read(stored) if isinstance(stored, bytes) else stored
 
 
 def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
@@ -108,19 +112,20 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name each problem
     pixels = np.empty((len(batch), *form.shape), np.uint8)
     fingerprints, levels = np.zeros(len(batch), np.uint64), np.zeros(len(batch), np.float32)
-    sizes = np.zeros((len(batch), 2), np.int32)
+    lossy, sizes = np.zeros(len(batch), bool), np.zeros((len(batch), 2), np.int32)
     problems = {}
     files.read_ahead(batch)
     for row, location in enumerate(batch):
         try:
-            image = read_raw(location)
-            sizes[row] = image.shape[:2]
+            stored = read_stored(location)
+            image = _raw(stored)
+            lossy[row], sizes[row] = formats.is_jpeg(stored), image.shape[:2]
             pixels[row] = fit(to_uint8(image, form.bit_depth, provisional), form)
             fingerprints[row], levels[row] = copies.fingerprint(image), brightest(image)
         except Unreadable as problem:
             pixels[row] = 0
             problems[row] = problem.with_traceback(None)  # which would keep the image alive
-    return Decoded(pixels, digests_of(pixels), fingerprints, levels, sizes, problems)
+    return Decoded(pixels, digests_of(pixels), fingerprints, levels, lossy, sizes, problems)
 
 
 def from_python(images: Any, form: PixelFormat) -> np.ndarray:

@@ -21,9 +21,13 @@ def read(encoded: bytes) -> np.ndarray:
     if encoded[:2] in (b"II", b"MM"):
         return _read_tiff(encoded)
     image = _read_with_opencv(encoded)
-    if encoded[:2] == b"\xff\xd8" and _is_cut_short(encoded, image):
+    if is_jpeg(encoded) and _is_cut_short(encoded, image):
         raise Unreadable("damaged: the JPEG is cut short")
     return image
+
+
+def is_jpeg(stored: object) -> bool:
+    return isinstance(stored, bytes) and stored[:2] == b"\xff\xd8"
 
 
 def _read_with_opencv(encoded: bytes) -> np.ndarray:
