@@ -1,5 +1,6 @@
-"""Files are written by Pillow and tifffile, which share no code with our reader."""
+"""Files are written by Pillow and tifffile, and compared with what went into them."""
 
+import io
 import struct
 import subprocess
 import sys
@@ -8,11 +9,11 @@ import zlib
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 from samples import ROOT
 
 from engine.data import files
-from engine.data.pixels import decode
+from engine.data.pixels import decode, formats
 
 Y, X = np.mgrid[:32, :48]
 RGB = np.dstack([5 * X, 7 * Y, 200 - 2 * X - 2 * Y]).astype(np.uint8)
@@ -118,3 +119,132 @@ def test_too_many_pixels_are_refused_within_a_memory_cap(tmp_path):
     command = [sys.executable, "-c", program, tmp_path / "a.png"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert "above the limit of 1,073,741,824 pixels" in ended.stderr
+
+
+DEEP = RGB * np.uint16(257)
+RED, NOISE = RGB[..., [0, 0, 0]], np.random.default_rng(0).integers(0, 256, RGB.shape, np.uint8)
+PLANES, GREY = RGB.transpose(2, 0, 1), {"photometric": "minisblack"}
+EXTRA = {"photometric": "rgb", "extrasamples": ["unspecified"]}
+FOUR = np.dstack([RGB, NOISE[..., 0]])
+LAYOUTS = {
+    "deep planes": (PLANES * np.uint16(257), {"photometric": "rgb", "planarconfig": 2}, RGB),
+    "deep white is zero": (65535 - DEEP[..., 0], {"photometric": "miniswhite"}, RED),
+    "deep tiles of grey": (DEEP[..., 0], {"tile": (16, 16), "compression": "lzw"}, RED),
+    "strips": (RGB, {"rowsperstrip": 5, "byteorder": ">"}, RGB),
+    "infrared": (FOUR, EXTRA, RGB),
+    "deep infrared": (FOUR * np.uint16(257), EXTRA, RGB),
+    "unassociated alpha": (FOUR, EXTRA | {"extrasamples": ["unassalpha"]}, RGB),
+    "three bands": (RGB, GREY | {"planarconfig": 1}, RGB),
+    "two bands": (RGB[..., :2], GREY | {"planarconfig": 1}, RGB * [1, 1, 0]),
+    "grey floats": (np.float32(RGB[..., 0] / 255), {}, RED),
+    "doubles": (RGB / 255, {"photometric": "rgb", "compression": "zstd"}, RGB),
+    "ImageJ": (PLANES, {"imagej": True, "metadata": {"axes": "CYX"}}, RGB),
+    "OME": (PLANES, GREY | {"ome": True, "metadata": {"axes": "CYX"}}, RGB),
+    "OME stack": (
+        np.stack([PLANES, 255 - PLANES], axis=1),
+        GREY | {"ome": True, "metadata": {"axes": "CZYX"}},
+        RGB,
+    ),
+    "grey pages": (PLANES, GREY, RED),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tiffs_give_the_pixels_that_were_saved(tmp_path, layout):
+    stored, options, wanted = LAYOUTS[layout]
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), wanted)
+
+
+def test_associated_alpha_is_divided_out(tmp_path):
+    halved = np.dstack([DEEP // 2, np.full_like(X, 2**15, np.uint16)])
+    tifffile.imwrite(tmp_path / "a.tif", halved, photometric="rgb", extrasamples=["assocalpha"])
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), RGB)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_as_pillow_turns_it(tmp_path, orientation):
+    tifffile.imwrite(tmp_path / "a.tif", RGB, extratags=[(0x0112, "H", 1, orientation)])
+    picture = Image.fromarray(RGB)
+    picture.getexif()[0x0112] = orientation
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), ImageOps.exif_transpose(picture))
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ((0, 1, 2), {}),
+        ((0, 1, 2), {"planarconfig": "contig"}),
+        ((2, 0, 1), {"ome": True, "metadata": {"axes": "CYX"}}),
+    ],
+)
+def test_many_bands_are_refused_by_their_number(tmp_path, axes, options):
+    tifffile.imwrite(tmp_path / "a.tif", np.dstack([RGB, NOISE]).transpose(axes), **GREY | options)
+    with pytest.raises(decode.Unreadable, match="6 bands"):
+        read(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib", "packbits"])
+@pytest.mark.parametrize("stored", [NOISE, NOISE * np.uint16(257)], ids=["8", "16"])
+def test_a_tiff_that_ends_within_its_pixels_is_refused(stored, compression):
+    whole = io.BytesIO()
+    tifffile.imwrite(whole, stored, compression=compression)
+    with pytest.raises(decode.Unreadable, match="damaged"):
+        formats.read(whole.getvalue()[:-500])
+
+
+def test_a_huge_tiff_is_refused_by_its_header(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.float32(RGB), photometric="rgb")
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        for side in ("ImageWidth", "ImageLength"):
+            tiff.pages.first.tags[side].overwrite(40_000)
+    with pytest.raises(decode.NeedsTiles, match="above the limit"):
+        read(tmp_path / "a.tif")
+
+
+def jpeg(pixels, mode="RGB", orientation=1, **options):
+    exif, encoded = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).convert(mode).save(encoded, "JPEG", exif=exif, **options)
+    return encoded.getvalue()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mode": "L"},
+        {"mode": "CMYK"},
+        {"orientation": 6},
+        {"progressive": True},
+        {"restart_marker_rows": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kept", [0.4, 0.9])
+def test_a_jpeg_that_is_cut_short_but_has_its_end_marker_is_refused(options, kept):
+    whole = jpeg(np.tile(NOISE, (4, 3, 1)), **options)
+    assert formats.read(whole).size == 12 * NOISE.size
+    with pytest.raises(decode.Unreadable, match="cut short"):
+        formats.read(whole[: int(kept * len(whole))] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_grey_borders_and_stray_bytes_are_no_damage(progressive):
+    padded = np.pad(RGB, ((32, 32), (0, 0), (0, 0)), constant_values=128)
+    whole = jpeg(padded, progressive=progressive)
+    strayed = whole[:-2] + bytes(40) + whole[-2:]
+    np.testing.assert_array_equal(formats.read(strayed), Image.open(io.BytesIO(whole)))
+
+
+def test_lack_of_memory_is_not_damage(tmp_path):
+    Image.new("1", (20_000, 20_000)).save(tmp_path / "a.png")
+    program = (
+        "import psutil, resource, sys\nfrom engine.data.pixels import formats\n"
+        "room = psutil.Process().memory_info().vms + 3 * 10**8\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (room, room))\n"
+        "formats.read(open(sys.argv[1], 'rb').read())"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "a.png"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
+    assert ended.stderr.splitlines()[-1] == "MemoryError"

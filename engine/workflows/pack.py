@@ -1,5 +1,6 @@
 """Any image source to TFRecord shards of the original bytes, which TFDS opens too."""
 
+import io
 import os
 import shutil
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from engine.data import dataset, files
 from engine.data.labels import classes
 from engine.data.pixels import decode
 from engine.data.sources import shards
-from engine.errors import UserError
+from engine.errors import PatchjetError, UserError
 from engine.progress import Advance, Progress, quiet
 from engine.workflows import recipes
 
@@ -49,6 +50,10 @@ def pack(config: Config, output: Path, progress: Progress = quiet) -> dict[str, 
             storage.write_csv(partial / "skipped.csv", skipped)
         _describe(partial, names, lengths)
         partial.rename(output)
+    except shards.tensorflow().errors.OpError as error:  # what TensorFlow raises for an OSError
+        raise PatchjetError(
+            f"Cannot write {output} ({error.message}). Free some space, or choose another --output."
+        ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return {split: sum(counts) for split, counts in lengths.items()}
@@ -86,10 +91,8 @@ class _Writer:
         for location, label, group in examples:
             try:
                 image = _original_bytes(location)
-            except (decode.Unreadable, *files.READ_ERRORS) as problem:
-                self.skipped.append(
-                    (location.id, "no such file" if location.kind == "missing" else str(problem))
-                )
+            except decode.Unreadable as problem:
+                self.skipped.append((location.id, str(problem)))
                 continue
             example = self._tf.train.Example()
             fields = example.features.feature
@@ -105,11 +108,19 @@ class _Writer:
 
 
 def _original_bytes(location: files.Location) -> bytes:
-    if location.kind == "hdf5":  # rows have no file of their own; PNG keeps them exactly
-        return cv2.imencode(".png", decode.read_image(location)[..., ::-1])[1].tobytes()
-    if location.size > decode.MAX_FILE_BYTES or location.id.lower().endswith(decode.SLIDE_SUFFIXES):
-        raise decode.Unreadable("whole slides are read from their own files, not from shards")
-    return files.read_bytes(location)
+    try:
+        stored = decode.read_stored(location)
+    except decode.NeedsTiles:
+        raise decode.Unreadable("slides are read from their own files, not from shards") from None
+    if isinstance(stored, bytes):
+        return stored
+    if stored.dtype in (np.uint8, np.uint16):  # a row has no file of its own; PNG keeps it exactly
+        return cv2.imencode(".png", stored[..., ::-1])[1].tobytes()
+    import tifffile
+
+    tiff = io.BytesIO()
+    tifffile.imwrite(tiff, stored, photometric="rgb" if stored.shape[2] == 3 else "minisblack")
+    return tiff.getvalue()
 
 
 def _describe(folder: Path, names: Sequence[str], lengths: dict[str, list[int]]) -> None:

@@ -8,10 +8,9 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import filelock
@@ -22,7 +21,8 @@ import xxhash
 from engine import host, parallel
 from engine.data import files, inputs
 from engine.data.files import Location
-from engine.data.pixels import copies, decode, slides
+from engine.data.pixels import decode, slides, surveys
+from engine.data.pixels.surveys import Survey
 from engine.errors import PatchjetError
 from engine.progress import Advance, Progress, quiet
 
@@ -37,21 +37,6 @@ class Decoding:
     tiles: bool
     pixels: decode.PixelFormat
     tiling: slides.Tiling
-
-
-class Survey(NamedTuple):
-    """What decoding found out about each file."""
-
-    digests: np.ndarray  # uint64 [N]
-    fingerprints: np.ndarray  # uint64 [N]
-    brightest: np.ndarray  # float32 [N]
-    lossy: np.ndarray  # bool [N]
-    sizes: np.ndarray  # int32 [N, 2]
-    thumbnails: np.ndarray  # uint8 [N, 8, 8]
-    counts: np.ndarray  # int32 [N], the inputs that a file gave: one, or its tiles
-    copy_sets: np.ndarray  # int [N], equal for copies of one image
-    problems: np.ndarray  # str [P]
-    problem_rows: np.ndarray  # int [P]
 
 
 def decoded(
@@ -70,23 +55,13 @@ def decoded(
             with _building(entry) as partial:
                 pixels = partial / "pixels" if keep_pixels else None
                 survey = _decode_all(files.locations(index), how, pixels, progress)
-                survey = _with_copy_sets(survey, _inputs(index, form, pixels))
+                survey = surveys.with_copy_sets(survey, _inputs(index, form, pixels))
                 np.savez(partial / "survey.npz", **survey._asdict())
         return survey, _inputs(index, form, entry / "pixels" if keep_pixels else None)
 
 
 def _inputs(index: pd.DataFrame, form: decode.PixelFormat, pixels: Path | None) -> inputs.Inputs:
     return inputs.Cached(pixels, form.shape) if pixels else inputs.Encoded(index, form)
-
-
-def _with_copy_sets(survey: Survey, source: inputs.Inputs) -> Survey:
-    rows = np.delete(np.arange(len(survey.digests)), survey.problem_rows)
-    pairs = [rows[copies.equal(keys[rows])] for keys in (survey.digests, survey.fingerprints)]
-    rows = rows[~np.isin(rows, np.concatenate(pairs)[:, 0])]  # one of each
-    again = copies.saved_again(
-        survey.thumbnails[rows], survey.lossy[rows], lambda n: inputs.read(source, rows[[n]])[0]
-    )
-    return survey._replace(copy_sets=copies.sets(len(survey.digests), [*pairs, rows[again]]))
 
 
 def read_ahead(how: Decoding, room: int) -> None:
@@ -160,66 +135,16 @@ def _decode_all(
                 f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
             )
     if how.tiles and pixels:
-        surveys = _cut_tiles(found, how, pixels)
+        chunks = surveys.of_slides(found, how.tiling, pixels)
     else:
         jobs = list(
             zip(range(0, len(found), form.chunk), parallel.chunks(found, form.chunk), strict=True)
         )
         spread = parallel.in_processes if len(found) >= _PROCESSES_FROM else parallel.in_threads
-        surveys = spread(functools.partial(_decode_chunk, form, pixels), jobs)
+        chunks = spread(functools.partial(surveys.of_images, form, pixels), jobs)
     parts, done = [], 0
-    for part in surveys:
+    for part in chunks:
         parts.append(part._replace(problem_rows=part.problem_rows + done))
         done += len(part.digests)
         progress(Advance("decoding", done, len(found)))
     return Survey(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _decode_chunk(
-    form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Sequence[Location]]
-) -> Survey:
-    start, found = job
-    batch = decode.decode(found, form, provisional=True)
-    if pixels:
-        with pixels.open("r+b") as cached:
-            offset = cached.seek(start * math.prod(form.shape))
-            cached.write(batch.pixels.data)
-            # Starts writing to the disk now, so that the closing fsync finds little to do.
-            host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
-    return Survey(
-        *(batch.digests, batch.fingerprints, batch.brightest, batch.lossy, batch.sizes),
-        thumbnails=copies.thumbnails(batch.pixels),
-        counts=np.ones(len(found), np.int32),
-        copy_sets=np.zeros(len(found), int),
-        problems=np.array([str(problem) for problem in batch.problems.values()], str),
-        problem_rows=np.array(list(batch.problems), int),
-    )
-
-
-def _cut_tiles(found: list[Location], how: Decoding, pixels: Path) -> Iterator[Survey]:
-    with pixels.open("wb") as cached:
-        for location in found:
-            digest, count, size, problems = xxhash.xxh3_64(), 0, (0, 0), []
-            start = cached.tell()
-            try:
-                slide = slides.Slide(location, how.tiling)
-                size = (slide.height, slide.width)
-                for tiles in slide.tiles():
-                    cached.write(tiles.data)
-                    digest.update(tiles.data)
-                    count += len(tiles)
-            except decode.Unreadable as problem:
-                cached.truncate(cached.seek(start))
-                count, problems = 0, [str(problem)]
-            yield Survey(
-                digests=np.array([digest.intdigest()], np.uint64),
-                fingerprints=np.array([digest.intdigest()], np.uint64),
-                brightest=np.zeros(1, np.float32),
-                lossy=np.zeros(1, bool),
-                sizes=np.array([size], np.int32),
-                thumbnails=np.zeros((1, 8, 8), np.uint8),
-                counts=np.array([count], np.int32),
-                copy_sets=np.zeros(1, int),
-                problems=np.array(problems, str),
-                problem_rows=np.zeros(len(problems), int),
-            )

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 
+_ONES = np.ones(3, np.int32)
 _SIDE = 8  # of a thumbnail
 _RADIUS = 7  # between the descriptors of copies
 _CROWD = 24  # an image with this many likenesses is one of a pattern, as blank glass is
@@ -24,16 +25,15 @@ def fingerprint(image: np.ndarray) -> int:
     its row and column sums."""
     if image.shape[2] == 1:
         image = image.repeat(3, axis=2)
-    if image.dtype == np.uint8:
-        lines = image.reshape(len(image), -1)
-        rows = cv2.reduce(lines, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)
-        by_colour = cv2.reduce(image, 0, cv2.REDUCE_SUM, dtype=cv2.CV_32S)[0]
+    if image.dtype == np.uint8:  # five times as fast as NumPy
+        rows = cv2.reduce(image.reshape(len(image), -1), 1, cv2.REDUCE_SUM, None, cv2.CV_32S)
+        by_colour = cv2.reduce(image, 0, cv2.REDUCE_SUM, None, cv2.CV_32S)[0]
     else:  # floats are summed as their bits, since rounding depends on the order
         exact = image.astype(np.float32).view(np.int32) if image.dtype.kind == "f" else image
         rows, by_colour = exact.sum((1, 2), np.int64), exact.sum(0, np.int64)
-    columns = by_colour[:, 0] + by_colour[:, 1] + by_colour[:, 2]
-    sums = sorted([min(line.tobytes(), line[::-1].tobytes()) for line in (rows, columns)])
-    return xxhash.xxh3_64_intdigest(b"".join(sums) + np.einsum("wc->c", by_colour).tobytes())
+    columns, colours = by_colour.dot(_ONES), np.ones(len(by_colour), np.int32).dot(by_colour)
+    lines = sorted([min(sums.tobytes(), sums[::-1].tobytes()) for sums in (rows, columns)])
+    return xxhash.xxh3_64_intdigest(b"".join(lines) + colours.tobytes())
 
 
 def thumbnails(pixels: np.ndarray) -> np.ndarray:

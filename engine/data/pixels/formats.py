@@ -10,7 +10,6 @@ import numpy as np
 from engine.data.pixels.problems import TOO_LARGE, NeedsTiles, Unreadable
 
 _FORMATS = "TIFF, JPEG, PNG, BMP, GIF and WebP work; DICOM and PSD do not"
-_PROGRESSIVE = b"\xff\xc2"
 _FILLERS = (128, 64, 65)  # the grey of a JPEG's missing blocks; darker in CMYK
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
 _STRIP_START, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANES, _TYPE = 273, 274, 277, 279, 284, 339
@@ -52,7 +51,7 @@ def _is_cut_short(jpeg: bytes, image: np.ndarray) -> bool:
     In a progressive file it leaves no such sign.
     """
     corners = [(y, x) for y in (0, -1) for x in (0, -1) if image.item(y, x, 1) in _FILLERS]
-    if _PROGRESSIVE not in jpeg and not any(np.ptp(image[corner]) == 0 for corner in corners):
+    if _is_baseline(jpeg) and not any(np.ptp(image[corner]) == 0 for corner in corners):
         return False
     with contextlib.suppress(ModuleNotFoundError):  # JPEGs stay readable with OpenCV alone
         import simplejpeg
@@ -62,6 +61,13 @@ def _is_cut_short(jpeg: bytes, image: np.ndarray) -> bool:
         except ValueError as warning:
             return "premature end" in str(warning).lower() or "instead of RST" in str(warning)
     return False
+
+
+def _is_baseline(jpeg: bytes) -> bool:
+    place = 2
+    while jpeg[place : place + 2] >= b"\xff\xc4":  # the segments before the frame's
+        place += 2 + int.from_bytes(jpeg[place + 2 : place + 4])
+    return jpeg[place : place + 2] == b"\xff\xc0"
 
 
 def _read_tiff(encoded: bytes) -> np.ndarray:
