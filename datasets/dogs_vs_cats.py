@@ -5,7 +5,7 @@ import pandas as pd
 from engine.config import Config
 from engine.data import sources
 
-_PHOTOS = {"flips": "horizontal", "label_smoothing": 0.1, "views": 2}
+_PHOTOS = {"flips": "horizontal", "label_smoothing": 0.1, "views": 2, "positive_class": "Dog"}
 RECIPES = {
     "default": _PHOTOS
     | {

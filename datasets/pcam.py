@@ -6,10 +6,9 @@ import pandas as pd
 
 from engine.config import Config
 from engine.data import files, sources
-from engine.data.labels import reading as labels
 from engine.data.labels import tables
 from engine.data.sources import shards
-from engine.errors import UserError, some
+from engine.errors import UserError
 
 _PATCHES = {"image_size": 96, "resize": "none", "microns_per_pixel": 0.972, "labelled_centre": 32}
 _REFERENCE = _PATCHES | {
@@ -59,24 +58,10 @@ def find(config: Config) -> pd.DataFrame:
     if shards.is_source(config.data):
         return sources.find_images(config)
     listing = sources.listing(config)
-    index = sources.find_images(config, listing, label_table=r"(?<!_meta)(?<!_wsi)\.(csv|tsv)$")
-    for location in files.locations(files.named(listing, r"patch_id_wsi\.csv$"))[:1]:
-        index = _with_kaggle_slides(index, tables.read(location))
+    index = sources.find_images(config, listing)
     for location in files.locations(files.named(listing, r"_meta\.csv$")):
         index = _with_official_slides(index, tables.read(location))
     return index
-
-
-def _with_kaggle_slides(index: pd.DataFrame, table: tables.Table) -> pd.DataFrame:
-    """The table that circulates on Kaggle misses some patches. They stay without a group."""
-    ids, slides = (table.filled(name).tolist() for name in ("id", "wsi"))
-    positions = labels.match(ids, index["id"].tolist(), table.name)
-    if max(positions) < 0:
-        raise UserError(
-            f"No id in {table.name} matches a patch. Its ids look like {some(ids[:2])}."
-        )
-    by_position = pd.Series(dict(zip(positions, slides, strict=True)))
-    return index.assign(group=by_position.reindex(index.index, fill_value=""))
 
 
 def _with_official_slides(index: pd.DataFrame, table: tables.Table) -> pd.DataFrame:
@@ -87,4 +72,5 @@ def _with_official_slides(index: pd.DataFrame, table: tables.Table) -> pd.DataFr
         if len(slides) != rows.sum():
             raise UserError(f"{table.name} has {len(slides):,} rows for {rows.sum():,} images.")
         index.loc[rows, "group"] = slides.to_numpy()
+        index.loc[rows, "group_source"] = f"column wsi of {table.name}"
     return index

@@ -65,11 +65,6 @@ _FEWEST_TO_VALIDATE = 100  # the download's val folder has 16 images
 def find(config: Config) -> pd.DataFrame:
     index = sources.find_images(config)
     name = index["id"].str.rpartition("/")[2]
-    # Kaggle's zip holds a second copy of everything, one folder deeper.
-    copies = index.assign(name=name, depth=index["id"].str.count("/")).sort_values(
-        "depth", kind="stable"
-    )
-    index.loc[copies.duplicated(["split", "label", "name", "size"]).sort_index(), "label"] = ""
     if ((index["split"] == "valid") & (index["label"] != "")).sum() < _FEWEST_TO_VALIDATE:
         index["split"] = index["split"].replace("valid", "train")
     # Numbers restart in each split. They may also restart for each cause, but joining is safer.

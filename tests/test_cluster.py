@@ -64,6 +64,14 @@ def test_two_processes_train_the_model_of_one(images, tmp_path, launch, feed):
     np.testing.assert_allclose(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-5)
 
 
+def test_processes_with_different_flags_do_not_train(images, tmp_path):
+    job = (f"--coordinator=127.0.0.1:{free_port()}", "--num_processes=2")
+    for process in [
+        start(*tiny_flags(images, tmp_path, seed=n), *job, f"--process_id={n}") for n in (0, 1)
+    ]:
+        assert "differ in --seed" in finish(process, 2)[1]
+
+
 def test_when_one_process_dies_the_other_ends(images, tmp_path):
     leader, other = by_flags(*tiny_flags(images, tmp_path, epochs=100_000, **SETTINGS))
     try:

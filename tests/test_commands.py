@@ -89,8 +89,8 @@ def test_a_log_is_plain_lines_without_library_noise(images, tmp_path):
     output, log = finish(start(*tiny_flags(images, tmp_path, model="dense1", feed="stream")))
     assert output.startswith("Validation: 20 examples")
     assert not re.search("[\r\x1b]", log)
-    starts = [line.split()[0] for line in log.splitlines()]
-    assert starts == ["Training", "epoch", "epoch", "epoch", "Next:", "python"]
+    starts = [line.split()[0] for line in log.splitlines() if not line.startswith(" ")]
+    assert starts == ["Labels", "Groups:", "Training", "epoch", "epoch", "epoch", "Next:"]
 
 
 def test_the_cache_can_be_seen_and_cleared(images, tmp_path, cli):
@@ -119,7 +119,15 @@ def test_contenders_run_in_their_own_processes_and_a_missing_one_is_shown(tmp_pa
 
 
 def test_imports_point_one_way():
-    layers = ["commands", "benchmark", "workflows", "reports classical", "training", "evaluation"]
+    layers = [
+        "commands",
+        "benchmark",
+        "workflows",
+        "reports classical",
+        "training",
+        "runs",
+        "evaluation",
+    ]
     depth = {name: n for n, names in enumerate([*layers, "models data"]) for name in names.split()}
     for package, own in depth.items():
         for path in (ROOT / "engine" / package).rglob("*.py"):

@@ -131,6 +131,7 @@ LAYOUTS = {
     "deep white is zero": (65535 - DEEP[..., 0], {"photometric": "miniswhite"}, RED),
     "deep tiles of grey": (DEEP[..., 0], {"tile": (16, 16), "compression": "lzw"}, RED),
     "strips": (RGB, {"rowsperstrip": 5, "byteorder": ">"}, RGB),
+    "Zstandard": (RGB, {"compression": "zstd"}, RGB),
     "infrared": (FOUR, EXTRA, RGB),
     "deep infrared": (FOUR * np.uint16(257), EXTRA, RGB),
     "unassociated alpha": (FOUR, EXTRA | {"extrasamples": ["unassalpha"]}, RGB),
@@ -248,3 +249,10 @@ def test_lack_of_memory_is_not_damage(tmp_path):
     command = [sys.executable, "-c", program, tmp_path / "a.png"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert ended.stderr.splitlines()[-1] == "MemoryError"
+
+
+def test_zeros_in_place_of_deflated_pixels_are_refused():
+    whole = io.BytesIO()
+    tifffile.imwrite(whole, NOISE, compression="zlib")
+    with pytest.raises(decode.Unreadable, match="damaged"):
+        formats.read(whole.getvalue()[:-500] + bytes(500))

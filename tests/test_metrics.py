@@ -5,7 +5,7 @@ from scipy.special import softmax
 from sklearn import calibration
 from sklearn import metrics as reference
 
-from engine.evaluation import curves, metrics, predictions
+from engine.evaluation import curves, metrics, predictions, thresholds
 from engine.evaluation.predictions import Decision
 
 
@@ -96,18 +96,10 @@ def test_a_comparison_tells_a_real_difference_from_none():
 
 @pytest.mark.parametrize(("recall", "threshold"), [(0.5, 0.5), (0.9, 0.1), (0.91, 0), (0.01, 0.9)])
 def test_the_threshold_is_the_highest_that_reaches_the_recall(recall, threshold):
-    assert predictions.threshold_for_recall(np.arange(10) / 10, recall) == threshold
+    assert thresholds.for_recall(np.arange(11) / 10, np.arange(11) < 10, recall) == threshold
 
 
 def test_sure_answers_keep_their_order():
     rounded = softmax(np.float32([[0, 20], [0, 25]]), axis=1)
     first, second = predictions.in_float64(rounded)[:, 1]
     assert first < second < rounded[0, 1] == rounded[1, 1]
-
-
-def test_verdicts_from_tiles():
-    ill = np.array([0.1, 0.7, 0.4, 0.2])
-    tiles, owners = np.stack([1 - ill, ill], 1), np.array([0, 0, 0, 1])
-    for rule, wanted in (("max", [0.7, 0.2]), ("mean", [0.4, 0.2])):
-        got = predictions.verdicts(tiles, owners, rule, Decision(("a", "b"), "b"))
-        assert got[:, 1] == pytest.approx(wanted)

@@ -12,8 +12,8 @@ from playwright.sync_api import sync_playwright
 from samples import class_folders, tiny, tiny_flags, weights
 
 import engine
-from engine.evaluation import metrics
 from engine.evaluation.predictions import Decision
+from engine.evaluation.scored import Scored
 from engine.models import classifier, introspection
 from engine.reports import pages
 from engine.workflows import publish
@@ -54,7 +54,7 @@ def test_the_reports_command_reproduces_the_run(images, tmp_path, cli):
     """--flips=none is the engine's default but not the recipe's, so it must be spelled out."""
     run = engine.train(tiny(images, tmp_path / "a", report=True, flips="none", model="dense1"))
     (command,) = re.findall("<pre>(.*)</pre>", (run.path / "report.html").read_text())
-    cli(*shlex.split(html.unescape(command))[1:], f"--workdir={tmp_path}/b", "--noreport")
+    cli(*shlex.split(html.unescape(command))[1:-1], f"--workdir={tmp_path}/b", "--noreport")
     np.testing.assert_array_equal(weights(tmp_path / "b"), weights(run.path))
 
 
@@ -84,9 +84,9 @@ def test_a_hundred_classes_still_give_a_short_page(tmp_path):
     rng, decision = np.random.default_rng(0), Decision(tuple(f"c{n}" for n in range(100)))
     examples = pd.DataFrame({"label": rng.choice(decision.classes, 5000), "group": ""})
     table = decision.table(examples.assign(id="x"), rng.dirichlet(np.ones(100), 5000))
-    about = {"split_method": "", "chosen_on_this_split": [], "skipped": 0}
-    scores = metrics.score(table, decision) | about
-    sections = publish.score_sections(table, decision, scores, None, engine.Config())
+    marks = pd.DataFrame({"trained_on": [False], "in_trained_groups": [False]})
+    scored = Scored(table, decision, marks, "valid", "", "", 0)
+    sections = publish.score_sections(scored, scored.scores(), None, engine.Config())
     pages.write(tmp_path / "page.html", "scores.html", **sections)
     assert (tmp_path / "page.html").read_text().count("<tr>") == 21
 

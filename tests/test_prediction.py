@@ -33,7 +33,7 @@ def test_a_moved_run_works_without_its_data_and_runs_no_code(run, images, tmp_pa
 
 def test_a_run_from_a_later_format_is_refused(run, tmp_path):
     stored = json.loads((run.path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(stored | {"format": 2}))
+    (tmp_path / "config.json").write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(UserError, match="newer patchjet"):
         engine.load(tmp_path)
 
@@ -44,7 +44,9 @@ def test_folders_paths_and_arrays_agree(run, images):
     assert list(table) == ["id", "prediction", "p_normal", "p_tumour"]
     paths = [images / name for name in table["id"]]
     arrays = np.stack([Image.open(path) for path in paths])
-    for inputs in (paths, arrays, arrays / 255, arrays[0], paths[0]):
+    pictures, planes = list(map(Image.open, paths)), arrays.transpose(0, 3, 1, 2)
+    whole = (paths, arrays, arrays / 255, pictures, planes)
+    for inputs in (*whole, *(each[0] for each in whole)):
         got = model.predict(inputs)["p_tumour"]
         np.testing.assert_allclose(got, table["p_tumour"][: len(got)], atol=1e-5)
 

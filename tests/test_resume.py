@@ -10,7 +10,7 @@ from samples import finish, picture, save, start, tiny, tiny_flags, weights
 import engine
 from engine import UserError, storage
 from engine.progress import Advance
-from engine.workflows import run_folder
+from engine.runs import outputs
 
 
 def newest_checkpoint(workdir):
@@ -85,7 +85,7 @@ def test_moved_data_is_accepted_and_changed_data_is_named(run, images, tmp_path)
 
 
 def test_a_run_in_use_and_a_folder_of_other_files_are_refused(images, tmp_path):
-    with run_folder.claimed(tmp_path), pytest.raises(UserError, match="Another job"):
+    with outputs.claimed(tmp_path, "config.json"), pytest.raises(UserError, match="Another job"):
         engine.train(tiny(images, tmp_path))
     (tmp_path / "thesis.txt").touch()
     with pytest.raises(UserError, match="already holds files"):

@@ -70,11 +70,19 @@ def test_the_stream_gives_the_resident_feeds_batches_and_each_example_once(packe
     assert all(np.ptp(batch.labels) > 29 for batch in wanted)  # sorted data, mixed batches
 
 
+@pytest.mark.parametrize("name", ["patchjet.json", "dataset_info.json", "features.json"])
+def test_a_damaged_description_of_shards_is_named(packed, tmp_path, cli, name):
+    copy = shutil.copytree(packed[1], tmp_path / "shards")
+    (copy / name).write_bytes(bytes(40))
+    flags = ("--config=images", f"--data={copy}", f"--workdir={tmp_path}/run")
+    assert "is damaged" in cli(*flags, status=2).err
+
+
 def test_auto_streams_what_does_not_fit_and_says_so(packed, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "free_bytes", lambda: 10**8)
     events = []
-    _, feed = train.load_data(tiny(packed[1], tmp_path, image_size=1024), events.append)
-    assert feed == "stream"
+    _, config = train.load_data(tiny(packed[1], tmp_path, image_size=1024), events.append, None)
+    assert config.feed == "stream"
     assert "Using the stream feed" in events[-1].text
 
 

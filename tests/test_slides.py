@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tifffile
-from samples import SIDE, save, tiny
+from samples import SIDE, class_folders, save, tiny
 
 import engine
 from engine import Config, UserError
@@ -49,8 +49,10 @@ def test_a_slide_is_read_at_the_models_resolution_and_mapped(model, tmp_path, cl
     image[16:32, 48:64] = core(rng, True)[16:32, 48:64]
     slide = as_slide(tmp_path / "s.tiff", image.repeat(2, 0).repeat(2, 1))
     flags = (f"--workdir={model.runs[0].path}", f"--data={slide}")
-    cli("predict", *flags, f"--output={tmp_path}/out.csv")
-    assert pd.read_csv(tmp_path / "out.csv")["prediction"].tolist() == ["cancer"]
+    cli("predict", *flags, f"--output={tmp_path}/out.csv", "--verdict=max")
+    row = pd.read_csv(tmp_path / "out.csv").iloc[0]
+    assert row[["prediction", "positive_share", "largest_region"]].tolist() == ["cancer", 1 / 16, 1]
+    assert row["largest_region_mm2"] == pytest.approx(0.016**2)
     tiles = pd.read_csv(tmp_path / "out_tiles/s.tiff.csv")
     assert len(tiles) == 16
     called = tiles.loc[tiles["prediction"] == "cancer", ["x", "y", "width", "height"]]
@@ -76,6 +78,69 @@ def test_an_unknown_resolution_is_asked_for_even_if_the_training_images_had_one(
         ).tile_side
         == SIDE
     )
+
+
+def test_one_slide_without_a_resolution_costs_only_its_own_row(model, tmp_path):
+    image = core(np.random.default_rng(0), True)
+    as_slide(tmp_path / "known.tiff", image, 1), as_slide(tmp_path / "unknown.tiff", image, 0)
+    table = model.predict(tmp_path)
+    assert table["prediction"].tolist() == ["cancer", ""]
+    assert "--image_microns_per_pixel" in table["problem"][1]
+
+
+def test_validation_slides_choose_the_rule_and_the_threshold(tmp_path):
+    """Benign cores have a haze of doubtful tiles, and cancer has one that is sure."""
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        split, ill = ("train", "valid")[number >= 24], number % 2
+        image = core(rng, ill and split == "train")
+        if split == "valid" and ill:
+            image[16:32, 16:32] = core(rng, True)[16:32, 16:32]
+        elif split == "valid":
+            image = (image * 0.6 + core(rng, True) * 0.4).astype(np.uint8)
+        save(tmp_path / "data" / split / ("benign", "cancer")[ill] / f"{number}.png", image)
+    run = engine.train(tiny(tmp_path / "data", tmp_path / "run", tiles=True))
+    assert (run.metrics["verdict"], run.metrics["accuracy"]) == ("top", 1)
+    assert run.metrics["chosen_on_this_split"] == ["the rule over tiles", "the threshold"]
+    assert engine.evaluate(run.path, report=False)["accuracy"] == 1
+    assert engine.evaluate(run.path, verdict="mean", report=False)["auc"] < 0.5
+
+
+def test_a_model_of_patches_gives_a_slide_no_class_unless_a_rule_is_named(tmp_path, cli):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        name = f"{('benign', 'cancer')[number % 2]}/{number}.png"
+        save(tmp_path / "data" / name, core(rng, number % 2)[16:32, 16:32])
+    fixed = {"resize": "none", "microns_per_pixel": 1, "labelled_centre": 8}
+    run = engine.train(tiny(tmp_path / "data", tmp_path / "run", **fixed))
+    slide = as_slide(tmp_path / "s.tiff", core(rng, True), 1)
+    table = engine.load(run.path).predict(slide)
+    assert (table["prediction"][0], table["largest_region"][0]) == ("", pytest.approx(64, abs=16))
+    assert engine.load(run.path, verdict="mean").predict(slide)["prediction"][0] == "cancer"
+    flags = (f"--workdir={run.path}", f"--data={slide}")
+    assert "--verdict" in cli("predict", *flags).err
+    cli("explain", *flags, f"--output={tmp_path}/page.html")
+    child = engine.train(tiny(tmp_path / "data", tmp_path / "child", pretrained=str(run.path)))
+    assert (child.config.microns_per_pixel, child.config.resize) == (1, "none")
+
+
+def test_slides_of_mixed_magnification_train_at_one(tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        zoom, folder = 1 + (number % 3 == 0), tmp_path / "data" / ("benign", "cancer")[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        image = core(rng, number % 2).repeat(zoom, 0).repeat(zoom, 1)
+        as_slide(folder / f"{number}.tiff", image, 1 / zoom)
+    events = []
+    run = engine.train(tiny(tmp_path / "data", tmp_path / "run", tiles=True), events.append)
+    assert run.config.microns_per_pixel == 1
+    assert {event.total for event in events if "epoch" in getattr(event, "stage", "")} == {10 * 16}
+
+
+def test_the_highest_tile_needs_a_class_to_be_highest_in(tmp_path):
+    data = class_folders(tmp_path / "data", dict.fromkeys("xyz", 5), side=2 * SIDE)
+    with pytest.raises(UserError, match="--verdict=max needs --positive_class"):
+        engine.train(tiny(data, tmp_path / "run", tiles=True, verdict="max"))
 
 
 def test_the_benchmarks_jpeg_pyramid_has_tissue_in_its_disc(images, tmp_path):

@@ -112,7 +112,7 @@ def test_a_label_table_with_columns_chosen_by_flag(tmp_path):
     named = {"id": "scan", "label": "finding", "group": "who", "split": "set"}
     index = find("images", tmp_path / "list.csv", **{f"{k}_column": v for k, v in named.items()})
     assert index[["kind", "label", "group", "split"]].agg(" ".join, axis=1).to_dict() == {
-        "lost": "missing no p3 train",
+        "lost": "missing no  train",
         "scans/a.png": "file yes p1 train",
         "scans/b.png": "file no p2 valid",
     }

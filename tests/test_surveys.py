@@ -23,7 +23,7 @@ from engine.workflows.pack import pack
 
 def survey(root, keep_pixels=True, **settings):
     config = engine.configure("images", data=root, **{"image_size": 32} | settings)
-    found = files.list_files(root).assign(label="a")
+    found = files.list_files(root).assign(label="a", left_out="")
     return dataset.survey(found, config.part(Decoding), keep_pixels, quiet)
 
 

@@ -5,7 +5,7 @@ from samples import TINY, contents, weights
 
 import engine
 from engine import UserError, storage
-from engine.data import sources
+from engine.data.sources import tabular
 from engine.workflows import recipes
 
 SHORT = {"epochs": 4, "report": False}
@@ -21,8 +21,8 @@ def folds(tmp_path_factory):
 @pytest.fixture(scope="module")
 def rows():
     index = recipes.find(engine.configure("wdbc"))
-    names = sources.feature_names(index)
-    return pd.DataFrame(sources.feature_values(index, names), columns=names)
+    names = tabular.features_of(index)
+    return pd.DataFrame(tabular.values(index, names), columns=names)
 
 
 def test_settings_are_ranked_with_their_spread_and_out_of_fold_predictions(folds):

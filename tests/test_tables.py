@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from engine import Config, UserError, storage
 from engine.data import sources
-from engine.data.labels import reading as labels
+from engine.data.labels.matching import AMBIGUOUS, Matcher
+from engine.data.sources import tabular
 
 CLEAN = "id,label,size,shade\n007,1,1.5,0.25\n12e345,0,2,30\nNA,1,-3.25,4\n"
 
@@ -22,7 +23,7 @@ def read(tmp_path, text, **settings):
 def test_ids_stay_text(tmp_path):
     rows = read(tmp_path, CLEAN)
     assert rows["id"].tolist() == ["007", "12e345", "NA"]
-    assert sources.feature_values(rows, ["size"]).ravel().tolist() == [1.5, 2, -3.25]
+    assert tabular.values(rows, ["size"]).ravel().tolist() == [1.5, 2, -3.25]
 
 
 @given(
@@ -53,7 +54,8 @@ def test_untidy_tables_equal_the_clean_one(
     quoted = ([f'"{c}"' if "," in c else c for c in row] for row in [*title, header, *rows])
     folder = tmp_path_factory.mktemp("table")
     text = mark + ending.join(separator.join(row) for row in quoted)
-    pd.testing.assert_frame_equal(read(folder, text), read(folder, CLEAN))
+    untidy, clean = (read(folder, each).drop(columns="label_source") for each in (text, CLEAN))
+    pd.testing.assert_frame_equal(untidy, clean)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,6 @@ def test_untidy_tables_equal_the_clean_one(
         (CLEAN.replace("1.5", "inf"), "line 2, column size"),
         (CLEAN.replace("1.5", '"1,500"'), "decimal comma or a thousands separator"),
         (CLEAN + "007,0,1.5,0.25\n", "gives 007 more than one label"),
-        (CLEAN + "x,NaN,1,2\n", "line 5, column label: NaN means no label"),
         (CLEAN + "x,0,1,2,3\n", "line 5 has more cells"),
         (CLEAN.replace("label", "outcome"), "Pass --label_column"),
         (CLEAN.replace("shade", "Size"), "two columns called size"),
@@ -81,9 +82,15 @@ def test_a_fault_is_named(tmp_path, text, message):
 def test_ids_find_their_files():
     paths = ["a/007.TIF", "a/7.tif", "a/x.png", "b/x.png"]
     ids = ["007", "7.tif", r"C:\scans\b\x.png", "./a/x", "gone"]
-    assert labels.match(ids, paths, "t") == [0, 1, 3, 2, -1]
-    with pytest.raises(UserError, match=r"could be any of a/x\.png, b/x\.png"):
-        labels.match(["x"], paths, "t")
+    assert Matcher(paths).positions([*ids, "x"]).tolist() == [0, 1, 3, 2, -1, AMBIGUOUS]
+
+
+def test_blank_labels_are_left_out_and_ids_are_no_features(tmp_path):
+    text = "PatientID,SampleID,diagnosis,target,size\n7,1,M,1,2\n7.0,2,B,0,3\n8,3,NaN,,\n"
+    rows = read(tmp_path, text)
+    assert tabular.features_of(rows) == ("size",)
+    assert rows["left_out"].tolist() == ["", "", "blank labels"]
+    assert rows["group"].tolist() == ["7", "7", "8"]
 
 
 @given(st.lists(st.text("=+-@'\"1.a, \n", min_size=1), min_size=1))

@@ -161,6 +161,7 @@ KINDS = {
     "ome in strips": (planes, ome("CYX") | GREY | {"tile": None, "rowsperstrip": 7}),
     "channel planes": (planes, ome("CYX") | GREY | {"compression": "lzw"}),
     "channels of a stack": (focal_planes, ome("CZYX") | GREY),
+    "channel planes without ome": (planes, GREY | {"metadata": {"axes": "CYX"}}),
     "strips": (np.array, {"tile": None}),
     "bands": (np.array, GREY | {"planarconfig": "contig"}),
     "a fourth band": (

@@ -98,7 +98,7 @@ def test_unreadable_files_are_left_out_listed_and_counted(images, tmp_path, cli)
 
 def test_class_weights_and_the_cost_of_a_miss(images, tmp_path):
     config = tiny(images, tmp_path, balance_classes=True, miss_cost=3)
-    planned = study.plan(load_data(config, quiet)[0], config)
+    planned = study.plan(load_data(config, quiet, None)[0], config)
     _, labels, weight = planned.weighted(planned.train)
     assert weight[labels == 1].sum() == pytest.approx(3 * weight[labels == 0].sum())
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from engine.benchmark.bench import Bench
 from engine.benchmark.job import Job
-from engine.data import sources
+from engine.data.sources import tabular
 from engine.workflows import recipes
 
 CNN7_BN = ("--config=pcam:reference", "--balanced_subset=0", "--patience=0")
@@ -82,7 +82,7 @@ def _augmented_epoch(bench: Bench, recipe: str) -> None:
 def _ablation(bench: Bench) -> None:
     config = recipes.configure("wdbc:reference")
     index, table = recipes.find(config), bench.scratch / "wdbc.csv"
-    rows = pd.DataFrame(sources.feature_values(index, sources.feature_names(index)))
+    rows = pd.DataFrame(tabular.values(index, tabular.features_of(index)))
     split = np.where(rows.index % 4, "train", "valid")
     rows.assign(label=(index["label"] == "M").astype(int), split=split).to_csv(table, index=False)
     job = dataclasses.replace(

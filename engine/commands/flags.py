@@ -27,7 +27,8 @@ CONFIG = Option(
 )
 MODEL_FILE = Option("config", "", "The Python file of a run that has a model of its own.")
 EVERY_SETTING = [name for name in SETTINGS if name != "config"]
-MODEL_SETTINGS = ["views", "verdict", "image_microns_per_pixel", "precision", "cache_dir"]
+_TILING = ["verdict", "stride", "skip_edges", "image_microns_per_pixel"]
+MODEL_SETTINGS = ["views", "positive_class", *_TILING, "precision", "cache_dir"]
 _DEFINE: dict[type, Any] = {
     bool: flags.DEFINE_boolean,
     int: flags.DEFINE_integer,
@@ -45,9 +46,12 @@ def parse(
         o.name: o.default for o in options
     }
     for name, default in defaults.items():
-        _DEFINE.get(type(default), flags.DEFINE_string)(name, default, name, flag_values=values)
+        define = _DEFINE.get(type(default), flags.DEFINE_string)
+        define(name, default, name, flag_values=values, allow_overwrite=False)
+    # A flag may be said again, but not with another value.
+    once = [word for n, word in enumerate(arguments) if not ("=" in word and word in arguments[:n])]
     try:
-        _, *stray = values(["patchjet", *arguments])
+        _, *stray = values(["patchjet", *once])
     except flags.UnrecognizedFlagError as error:
         advice = suggestion(f"--{error.flagname}", [f"--{name}" for name in defaults])
         raise UserError(f"this command has no flag --{error.flagname}. {advice}") from None
@@ -69,10 +73,13 @@ def parse(
     return SimpleNamespace(**{o.name: values[o.name].value for o in options}), given
 
 
-def output_file(name: str, suffix: str) -> Path:
+def output_file(name: str, suffix: str, earlier: str = "") -> Path:
     """The suffix is insisted on, so that a slip cannot overwrite an image or a checkpoint."""
     if Path(name).suffix.lower() != suffix or Path(name).is_dir():
         raise UserError(f"{name} must be the name of a {suffix} file.")
+    from engine.runs import outputs
+
+    outputs.require_replaceable(Path(name), earlier)
     return Path(name)
 
 

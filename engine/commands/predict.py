@@ -5,6 +5,7 @@
 Large images are scored in tiles. Their tile scores, heat maps and GeoJSON go to F_tiles/.
 """
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -29,44 +30,50 @@ OPTIONS = [
 SETTINGS = [*flags.MODEL_SETTINGS, "id_column"]
 
 
+# How this command's own files begin. A Kaggle file of classes looks just like a table of labels.
+_TABLE = (
+    r'id,prediction(,(p_[^,\n]*|"p_([^"]|"")*"|positive_share|largest_region\w*|problem))+\r?\n'
+)
+_SCORES = r"id,label\r?\n(.*,[\d.e-]+\r?\n)*?.*,(0\.\d*[1-9]|[\d.]+e-)"
+_ANY_KAGGLE = r"id,label\r?\n"
+
+
 def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
     from engine import storage
     from engine.commands.terminal import Terminal, printable
+    from engine.data.pixels.slides import NO_TISSUE
     from engine.evaluation import predictions
+    from engine.runs import outputs
     from engine.workflows import publish
     from engine.workflows.model import load
 
-    output = Path(options.output)
+    output, kaggle = Path(options.output), options.format != "table"
     if options.output:
-        flags.output_file(options.output, ".csv")
-        kept = [Path(options.data), *Path(options.workdir).glob("*.csv")]
-        own = (
-            "split.csv",
-            "history.csv",
-            "predictions.csv",
-            "results.csv",
-            "runs.csv",
-            kept[0].name,
-        )
-        if output.name in own and output.resolve() in map(Path.resolve, kept):
-            raise UserError(f"--output={output} would replace the data or a file of the run.")
+        flags.output_file(options.output, ".csv", f"{_TABLE}|{_ANY_KAGGLE if kaggle else _SCORES}")
+        if output.exists() and output.resolve() == Path(options.data).resolve():
+            raise UserError(f"--output={output} would replace the data.")
     page = options.gallery and flags.output_file(options.gallery, ".html")
     model = load(options.workdir, options.config, **settings)
     maps = output.with_name(f"{output.stem}_tiles") if options.output else None
     with Terminal() as terminal:
-        table = model.predict(options.data, terminal, maps, submission=options.format != "table")
+        table = written = model.predict(options.data, terminal, maps, submission=kaggle)
+        if kaggle:
+            written = predictions.kaggle(table, model.decision, options.format == "kaggle_labels")
+        text = storage.as_text(written).to_csv(index=False)
+        if options.output:
+            if not re.search(r"(?i)submi|pred", output.name):
+                outputs.require_replaceable(output, f"{_TABLE}|{_SCORES}", text)
+            storage.write_text(output, text)
+            terminal.say(f"Wrote {len(written):,} rows to {output}.")
+        else:
+            print(printable(text), end="")
         if "problem" in table:
             failed = table[table["problem"] != ""]
             causes = some(failed["id"] + ": " + failed["problem"], 2)
-            terminal.say(f"No prediction for {len(failed):,} of {len(table):,}. {causes}.")
-        written = table
-        if options.format != "table":
-            written = predictions.kaggle(table, model.decision, options.format == "kaggle_labels")
-        if options.output:
-            storage.write_csv(output, written)
-            terminal.say(f"Wrote {len(written):,} rows to {output}.")
-        else:
-            print(printable(storage.as_text(written).to_csv(index=False)), end="")
+            message = f"No prediction for {len(failed):,} of {len(table):,}. {causes}."
+            if not table["problem"].isin(["", NO_TISSUE]).any():
+                raise UserError(message)
+            terminal.say(message)
         if page:
             config = model.config.replace(data=options.data)
             publish.gallery(page, table, model.decision, config, bool(model.features))

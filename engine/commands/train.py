@@ -42,6 +42,9 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
 
 
 def _summary(metrics: dict[str, Any]) -> str:
+    from engine.commands.terminal import figure
+    from engine.evaluation.scored import cautions
+
     positive = metrics["positive_class"]
     lines = [
         f"Validation: {metrics['examples']:,} examples, {metrics['split_method']}.",
@@ -49,11 +52,11 @@ def _summary(metrics: dict[str, Any]) -> str:
         + (f"positive class {positive}." if positive else "means over classes."),
     ]
     for name in ("auc", "accuracy", "sensitivity", "specificity"):
-        if interval := metrics["intervals"][name]:
-            lines.append(
-                f"  {name:<12}{metrics[name]:.4f}  (95%: {interval[0]:.4f} to {interval[1]:.4f})"
-            )
+        interval = metrics["intervals"][name]
+        within = f"  (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
+        lines.append(f"  {name:<12}{figure(metrics[name])}{within}")
     lines.append(f"  {'majority':<12}{metrics['majority_accuracy']:.4f}")
+    lines += filter(None, [metrics.get("no_interval"), *cautions(metrics)])
     if metrics["skipped"]:
         lines.append(f"Files left out: {metrics['skipped']:,}; see skipped.csv.")
     return "\n".join(lines)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from engine.data import inputs, sources
+from engine.data import inputs
 from engine.data.pixels import cache, decode
+from engine.data.sources import tabular
 from engine.errors import UserError, some
 from engine.progress import Note, Progress
 
@@ -18,11 +19,11 @@ class Dataset:
     index: pd.DataFrame
     inputs: inputs.Inputs
     skipped: pd.DataFrame  # id, problem
-    unlabelled: int
+    left_out: dict[str, int]  # examples without a label, by reason
 
     @property
     def features(self) -> tuple[str, ...]:
-        return sources.feature_names(self.index)
+        return tabular.features_of(self.index)
 
     @property
     def bytes(self) -> int:
@@ -49,8 +50,8 @@ def survey(
         )
     problems = pd.Series([], dtype=str)
     source: inputs.Inputs
-    if features := sources.feature_names(index):
-        values = sources.feature_values(index, features)
+    if features := tabular.features_of(index):
+        values = tabular.values(index, features)
         source = inputs.InMemory(values)
         digests = decode.digests_of(values)
         index = index.assign(digest=digests, fingerprint=digests, brightest=0.0, count=1)
@@ -65,7 +66,8 @@ def survey(
     index["first"] = np.cumsum(index["count"].to_numpy(np.int64)) - index["count"]
     skipped = pd.DataFrame({"id": index["id"][problems.index], "problem": problems})
     usable = index.drop(problems.index).reset_index(drop=True)
-    return Dataset(usable, source, skipped.reset_index(drop=True), len(found) - len(index))
+    left_out = found["left_out"][found["label"] == ""].value_counts()
+    return Dataset(usable, source, skipped.reset_index(drop=True), left_out.to_dict())
 
 
 def tolerate(skipped: pd.DataFrame, usable: int, progress: Progress) -> None:

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import gzip
+import io
 import os
 import re
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,18 +19,12 @@ import pandas as pd
 import xxhash
 
 from engine import host, storage
+from engine.data import clutter
 from engine.errors import UserError
 
 MAX_UNPACKED_BYTES = 2 * 10**12
 MAX_EXPANSION = 200  # of an archive past 1 GB; photographs and tissue stay below 10
 READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
-
-_CLUTTER = re.compile(r"\.|(__MACOSX|Thumbs\.db|desktop\.ini)$", re.IGNORECASE)
-# Anything else counts as an image, so that an odd extension is decoded or reported.
-_NOT_IMAGES = (
-    r"(?i)(\.(csv|tsv|txt|md|json|geojson|xml|ya?ml|html?|pdf|rtf|docx?|xlsx?|py|ipynb|sh|log|"
-    r"zip|gz|tar|h5|hdf5|npy|npz|ini|dat)|(^|/)(readme|licen[cs]e))$"
-)
 
 
 class Location(NamedTuple):
@@ -79,9 +75,9 @@ def list_files(path: Path, cache_dir: str = "") -> pd.DataFrame:
         raise UserError(f"{path} does not exist. Check --data.")
     path = path.absolute()
     if path.is_dir():
-        listing = _folder_index(path)
+        listing = clutter.without_outputs(_folder_index(path))
     elif path.suffix.lower() == ".zip":
-        listing = as_index(sorted(_members(path, "")))
+        listing = clutter.without_outputs(as_index(sorted(_members(path, ""))))
     else:
         listing = as_index([of_file(path, path.name)])
     zips = locations(named(listing, r"\.zip$"))
@@ -98,7 +94,7 @@ def named(listing: pd.DataFrame, pattern: str) -> pd.DataFrame:
 
 
 def images_in(listing: pd.DataFrame) -> pd.DataFrame:
-    return listing[listing["id"].str.count(_NOT_IMAGES) == 0].reset_index(drop=True)
+    return listing[listing["id"].str.count(clutter.NOT_IMAGES) == 0].reset_index(drop=True)
 
 
 def among(ids: pd.Series, others: pd.Series) -> np.ndarray:
@@ -128,7 +124,7 @@ def _walk(folder: str, prefix: str, ancestors: tuple[str, ...]) -> list[str]:
         return []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _CLUTTER.match(entry.name):
+            if clutter.HIDDEN.match(entry.name):
                 continue
             if entry.is_dir():
                 names += _walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
@@ -145,7 +141,7 @@ def _members(path: Path, prefix: str) -> Iterator[Location]:
     _check_expansion(path.name, path.stat().st_size, sum(member.file_size for member in members))
     for position, member in enumerate(members):
         parts = [part for part in re.split(r"[/\\]", member.filename) if part != "."]
-        if parts[-1] and not any(part != ".." and _CLUTTER.match(part) for part in parts):
+        if parts[-1] and not any(part != ".." and clutter.HIDDEN.match(part) for part in parts):
             name = prefix + "/".join(parts)
             yield Location(name, "zip", str(path), position, member.file_size, member.CRC)
 
@@ -164,7 +160,35 @@ def _archive(path: str) -> zipfile.ZipFile:
 
 @functools.lru_cache(maxsize=4)
 def _open_archive(version: Location) -> zipfile.ZipFile:
-    return zipfile.ZipFile(version.file)
+    return zipfile.ZipFile(_Shared(version.file))
+
+
+class _Shared(io.FileIO):
+    """A file with a position for each thread. Some Pythons' zipfile races on a common one."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._own = threading.local()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def tell(self) -> int:
+        return getattr(self._own, "position", 0)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        start = self._size() if whence == os.SEEK_END else self.tell() * (whence == os.SEEK_CUR)
+        self._own.position = max(0, start + offset)
+        return self._own.position
+
+    def read(self, size: int | None = -1) -> bytes:
+        wanted = self._size() - self.tell() if size is None or size < 0 else size
+        data = os.pread(self.fileno(), wanted, self.tell())
+        self.seek(len(data), os.SEEK_CUR)
+        return data
+
+    def _size(self) -> int:
+        return os.fstat(self.fileno()).st_size
 
 
 def open_file(location: Location) -> IO[bytes]:

@@ -50,31 +50,19 @@ def in_float64(probabilities: np.ndarray) -> np.ndarray:
     return probabilities / probabilities.sum(1, np.float64, keepdims=True)
 
 
-def threshold_for_recall(scores: np.ndarray, recall: float) -> float:
-    """The highest threshold that this share of the positive examples' scores reach."""
-    if not len(scores):
-        raise UserError("--target_recall needs validation examples of the positive class.")
-    return float(np.sort(scores)[::-1][int(np.ceil(recall * len(scores) - 1e-9)) - 1])
-
-
-def verdicts(tiles: np.ndarray, owners: np.ndarray, rule: str, decision: Decision) -> np.ndarray:
-    """[images, classes] from [tiles, classes]: the mean, or the most suspicious tile's."""
-    counts = np.bincount(owners)
-    starts = np.cumsum(counts) - counts
-    if rule == "mean" or not decision.positive:
-        return np.add.reduceat(tiles, starts) / counts[:, None]
-    suspicion = tiles[:, decision.classes.index(decision.positive)]
-    return tiles[np.lexsort((-suspicion, owners))[starts]]
-
-
 def kaggle(table: pd.DataFrame, decision: Decision, hard: bool) -> pd.DataFrame:
     """id,label: the bare file name, and the positive class's probability or the class itself."""
     if "problem" in table:
         failed = table[table["problem"] != ""]
         causes = some(failed["id"] + ": " + failed["problem"], 2)
         raise UserError(f"A Kaggle file must be complete, but there is no prediction for {causes}.")
+    if (table["prediction"] == "").any():
+        raise UserError("A Kaggle file needs a class for each slide. Name a rule with --verdict.")
     if not hard and not decision.positive:
-        raise UserError("This model has no positive class. Use --format=kaggle_labels.")
+        raise UserError(
+            f"Say whose probability is wanted with --positive_class ({some(decision.classes)}), "
+            "or use --format=kaggle_labels."
+        )
     ids = pd.Series([PurePosixPath(name).stem for name in table["id"].tolist()])
     if ids.duplicated().any():
         raise UserError(

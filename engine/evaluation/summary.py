@@ -5,14 +5,13 @@ from typing import Any
 
 import pandas as pd
 
-from engine.evaluation.predictions import Decision
-
 SCORES = ("auc", "accuracy", "sensitivity", "specificity", "precision", "f1")
+OVERLAPS = ["trained_on", "in_trained_groups"]
 
 
 def by_run(settings: Sequence[dict[str, Any]], scores: Sequence[dict[str, Any]]) -> pd.DataFrame:
     measured = pd.DataFrame(scores, columns=[*SCORES, "majority_accuracy"], dtype=float)
-    return pd.DataFrame(settings).join(measured)
+    return pd.DataFrame(settings).join(measured).join(pd.DataFrame(scores, columns=OVERLAPS))
 
 
 def by_setting(runs: pd.DataFrame, varied: Sequence[str]) -> pd.DataFrame:
@@ -22,15 +21,8 @@ def by_setting(runs: pd.DataFrame, varied: Sequence[str]) -> pd.DataFrame:
     for name in SCORES:
         columns |= {name: groups[name].mean(), f"{name}_sd": groups[name].std()}
     table = pd.DataFrame(columns | {"majority_accuracy": groups["majority_accuracy"].mean()})
-    table = table.reset_index(drop=not varied)
+    table = table.join(groups[OVERLAPS].sum()).reset_index(drop=not varied)
     return table.sort_values(["auc", "accuracy"], ascending=False, kind="stable", ignore_index=True)
-
-
-def held_out(tables: Sequence[pd.DataFrame], decision: Decision) -> pd.DataFrame:
-    """One row per example, averaged over the runs that held it out."""
-    by_id = pd.concat(tables).groupby("id", sort=False)
-    described = by_id[["label", "group", "split"]].first().reset_index()
-    return decision.table(described, by_id[decision.columns].mean().to_numpy())
 
 
 def runs_of(runs: pd.DataFrame, setting: pd.Series) -> pd.Index:

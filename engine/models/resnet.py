@@ -50,13 +50,13 @@ class ResNet(nn.Module):
 
 
 def imagenet_file(variant: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     repository, name = f"timm/{variant}.a1_in1k", "model.safetensors"
     cached = try_to_load_from_cache(repository, name)  # a node without a network must not wait
     try:
         return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
-    except (OSError, errors.LocalEntryNotFoundError):
+    except Exception:  # each of the hub's transports has errors of its own
         raise UserError(
             f"The ImageNet weights could not be downloaded. Bring {name} from "
             f"https://huggingface.co/{repository} and pass it as --pretrained=FILE."

@@ -2,12 +2,14 @@
 
 import os
 import re
+import zlib
+from typing import Any
 
 import jax
 import numpy as np
 
 from engine.config import Config
-from engine.errors import PatchjetError, UserError
+from engine.errors import PatchjetError, UserError, some
 
 _HEARTBEAT_SECONDS = 30  # after which the others end, when one process has died
 
@@ -63,6 +65,12 @@ def gather(*values: int) -> np.ndarray:
     from jax.experimental import multihost_utils
 
     return multihost_utils.process_allgather(np.array(values, np.int32))
+
+
+def require_same_settings(settings: dict[str, Any]) -> None:
+    hashes = gather(*(zlib.crc32(repr(value).encode()) % 2**31 for value in settings.values()))
+    if differing := [f"--{n}" for n, row in zip(settings, hashes.T, strict=True) if np.ptp(row)]:
+        raise UserError(f"The job's processes differ in {some(differing)}. Start them all alike.")
 
 
 def require_same(value: int, what: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import xxhash
 from flax import traverse_util
 
 from engine import storage
@@ -20,15 +21,37 @@ def write(run: Path, variables: Variables) -> None:
     flat = traverse_util.flatten_dict(variables, sep="/")
     tensors = {name: np.array(value, order="C") for name, value in flat.items()}
     with storage.replacing(run / _FILE) as partial:
-        partial.write_bytes(safetensors.numpy.save(tensors))
+        partial.write_bytes(safetensors.numpy.save(tensors, {"checksum": _checksum(tensors)}))
 
 
 def read(run: Path) -> Variables:
     if not (run / _FILE).exists():
-        from engine.training import checkpoints
-
-        return checkpoints.restore_weights(run / "checkpoints")
+        return _from_checkpoint(run)
     try:
-        return traverse_util.unflatten_dict(safetensors.numpy.load_file(run / _FILE), sep="/")
+        with safetensors.safe_open(run / _FILE, "numpy") as stored:
+            tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+            expected = (stored.metadata() or {}).get("checksum") or _witness(run, tensors)
+        if _checksum(tensors) != expected:
+            raise safetensors.SafetensorError("its values are not those that were saved")
     except safetensors.SafetensorError as error:
         raise UserError(f"{run / _FILE} is damaged ({error}). Copy the run again.") from None
+    return traverse_util.unflatten_dict(tensors, sep="/")
+
+
+def _checksum(tensors: dict[str, np.ndarray]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
+
+
+def _witness(run: Path, tensors: dict[str, np.ndarray]) -> str:
+    """For a file without a checksum. Training seldom leaves an exact zero, but damage does."""
+    suspect = not all(value.all() and np.isfinite(value).all() for value in tensors.values())
+    if suspect and any(run.glob("checkpoints/*/latest")):
+        return _checksum(traverse_util.flatten_dict(_from_checkpoint(run), sep="/"))
+    kernels = [value for name, value in tensors.items() if name.endswith("kernel")]
+    return _checksum(tensors) if all(kernel.any() for kernel in kernels) else ""
+
+
+def _from_checkpoint(run: Path) -> Variables:
+    from engine.training import checkpoints
+
+    return checkpoints.restore_weights(run / "checkpoints")

@@ -17,9 +17,12 @@ from engine.config import Config
 from engine.data import dataset, inputs
 from engine.data.dataset import Dataset
 from engine.errors import UserError, some, suggestion
-from engine.evaluation import metrics, summary
-from engine.progress import Advance, Progress, quiet
-from engine.workflows import publish, recipes, run_folder
+from engine.evaluation import summary
+from engine.evaluation.exposure import Exposure
+from engine.evaluation.scored import Scored, pooled, settled
+from engine.progress import Advance, Note, Progress, quiet
+from engine.runs import outputs
+from engine.workflows import loading, publish, recipes
 from engine.workflows import study as studies
 from engine.workflows.study import Part, Study
 
@@ -46,22 +49,31 @@ def baseline(
     if not config.workdir:
         raise UserError("Say where the results should go with --workdir.")
     folder = Path(config.workdir)
-    data = studies.load(recipes.find(config), config, True, progress)
+    if (folder / "metrics.json").exists():
+        raise UserError(f"{folder} already holds results. Choose a new --workdir.")
+    data, config = loading.load(recipes.find(config), config, True, progress)
     names = _feature_names(features, data, config)
     sets = [names[:count] for count in range(1, len(names) + 1)] if cumulative else [names]
     choices = [
         Choice(*parts, components) for parts in itertools.product(sets, reductions, classifiers)
     ]
     folds = [studies.plan(data, config.replace(fold=fold)) for fold in range(config.folds or 1)]
-    with run_folder.claimed(folder, marker=None):
+    progress(Note(folds[0].overview()))
+    with outputs.claimed(folder, "baseline.json"):
+        outputs.mark(folder / "baseline.json")
         values = _extract(data, names, config, progress)
-        described, tables, scores = [], [], []
-        for choice, study in itertools.product(choices, folds):
-            table, decision = study.predictions(_probabilities(choice, study, values, by_tile))
-            described.append(_described(choice) | {"fold": study.config.fold})
-            tables.append(table)
-            scores.append(metrics.score(table, decision, intervals=False))
-            progress(Advance("fitting", len(scores), len(choices) * len(folds), "fits"))
+        described, scored = [], []
+        chosen = ["the pipeline"] * (len(choices) > 1)
+        for choice in choices:
+            fitted = []
+            for study in folds:
+                by_input = _probabilities(choice, study, values, by_tile)
+                fitted.append(study.scored(by_input, Exposure.of(study.examples, chosen)))
+                described.append(_described(choice) | {"fold": study.config.fold})
+                progress(Advance("fitting", len(described), len(choices) * len(folds), "fits"))
+            rule, decision = settled(fitted, config.target_recall, config.tiles)
+            scored += [by_rule[rule].under(decision) for by_rule in fitted]
+        scores = [part.scores(intervals=False) for part in scored]
         runs = summary.by_run(described, scores)
         results = summary.by_setting(runs, list(_described(choices[0])))
         best = summary.runs_of(runs, results.iloc[0][:3])
@@ -74,13 +86,13 @@ def baseline(
         storage.write_csv(folder / "results.csv", results)
         storage.write_csv(
             folder / "predictions.csv",
-            pd.concat(t.assign(**d) for t, d in zip(tables, described, strict=True)),
+            pd.concat(s.table.assign(**d) for s, d in zip(scored, described, strict=True)),
         )
         _write_best(
             folder,
             results,
-            pd.concat([tables[i] for i in best], ignore_index=True),
-            folds,
+            pooled([scored[i] for i in best]),
+            folds[0],
             progress,
         )
     return results
@@ -137,50 +149,37 @@ def _extract(data: Dataset, names: tuple[str, ...], config: Config, progress: Pr
 
 def _probabilities(choice: Choice, study: Study, values: Features, by_tile: bool) -> np.ndarray:
     """Of each validation input. Class weights act on the odds, which works for every classifier."""
-    pooled = study.config.tiles and not by_tile
+    averaged = study.config.tiles and not by_tile
 
     def rows(part: Part) -> Features:
         chosen = {name: values[name][part.rows] for name in choice.features}
         return (
             {n: pd.DataFrame(v).groupby(part.owners).mean().to_numpy() for n, v in chosen.items()}
-            if pooled
+            if averaged
             else chosen
         )
 
     train = study.train
-    labels = train.labels if pooled else train.labels[train.owners]
+    labels = train.labels if averaged else train.labels[train.owners]
     odds = pipelines.probabilities(
         choice, study.config.seed, rows(train), labels, rows(study.valid)
     )
     odds = odds * study.class_weights()
     odds /= odds.sum(1, keepdims=True)
-    return odds[study.valid.owners] if pooled else odds
+    return odds[study.valid.owners] if averaged else odds
 
 
 def _write_best(
-    folder: Path, results: pd.DataFrame, table: pd.DataFrame, folds: list[Study], progress: Progress
+    folder: Path, results: pd.DataFrame, scored: Scored, study: Study, progress: Progress
 ) -> None:
-    first, config = folds[0], folds[0].config
-    method = (
-        first.split_method
-        if len(folds) == 1
-        else f"held out in turn, starting with {first.split_method}"
-    )
-    tuned = ["the pipeline"] * (len(results) > 1) + ["the threshold"] * bool(config.target_recall)
-    about = {
-        "split": "valid",
-        "split_method": method,
-        "chosen_on_this_split": tuned,
-        "skipped": len(first.data.skipped),
-    }
-    scores = metrics.score(table, first.decision) | about
-    storage.write_json(folder / "metrics.json", scores)
-    if config.report:
+    scores = scored.scores()
+    if study.config.report:
         with publish.never_fatal(folder / "report.html", progress):
             varied = [
                 name
                 for name in ("features", "reduction", "classifier")
                 if results[name].nunique() > 1
             ]
-            sections = publish.score_sections(table, first.decision, scores, first.examples, config)
+            sections = publish.score_sections(scored, scores, study.examples, study.config)
             publish.comparison_report(folder, results, varied, {}, sections)
+    storage.write_json(folder / "metrics.json", scores)  # last: it marks the job as finished

@@ -1,6 +1,8 @@
 """Scoring a trained model on held-out or new data, alone or against another."""
 
+import dataclasses
 import os
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,23 +12,34 @@ import pandas as pd
 import xxhash
 
 from engine import storage
-from engine.data import dataset, files, sources
+from engine.data import dataset, files
 from engine.data.pixels import decode
+from engine.data.sources import tabular
 from engine.errors import UserError, some
 from engine.evaluation import metrics
+from engine.evaluation.exposure import Exposure
+from engine.evaluation.scored import DESCRIPTION, Scored, cautions, pooled
 from engine.progress import Note, Progress, quiet
-from engine.workflows import publish, recipes, run_folder
-from engine.workflows.model import Model, load
+from engine.runs import outputs
+from engine.runs.formats import FORMAT
+from engine.workflows import loading, publish, recipes
+from engine.workflows.model import NO_VERDICT, Model, load
+from engine.workflows.study import origin
 
 SPLITS = ("train", "valid", "test", "all")
-_DESCRIPTION = ["id", "label", "group", "split"]
+_SAMPLED = 5  # files, whose content tells the run's own data from other data of the same names
+_EARLIER = {  # how this job's own files begin
+    "metrics.json": r'\{\s*"examples"',
+    "predictions.csv": "id,label,group,split,prediction,p_",
+    "skipped.csv": "id,problem",
+    "report.html": "",
+}
 
 
 @dataclass(frozen=True)
-class Scored:
-    table: pd.DataFrame
-    about: dict[str, Any]  # how the examples were chosen
-    examples: pd.DataFrame | None  # with their locations, if the data was read
+class Evaluated:
+    scored: Scored
+    examples: pd.DataFrame | None  # with their locations and hashes, if the data was read
     skipped: pd.DataFrame
 
 
@@ -46,25 +59,24 @@ def evaluate(
     """
     if split and split not in SPLITS:
         raise UserError(f"--split cannot be {split}. Choose from {some(SPLITS, 4)}.")
+    for name, earlier in _EARLIER.items() if output else ():
+        outputs.require_replaceable(Path(output, name), earlier)
     model = load(workdir, report=changes.pop("report", True), **changes)
-    scored = _score(model, str(data), split, progress)
-    scores = metrics.score(scored.table, model.decision) | scored.about
+    ours = _evaluated(model, str(data), split, progress)
+    scores = ours.scored.scores()
+    for sentence in cautions(scores):
+        progress(Note(sentence))
     if compare:
-        other = load(compare, **changes)
-        theirs = _score(other, str(data), split, progress).table
-        scores["compared"] = {"with": str(compare)} | _difference(
-            scored.table, theirs, model, other
-        )
-    name = scored.about["split"]
+        theirs = _evaluated(load(compare, **changes), str(data), split, progress)
+        scores["compared"] = {"with": str(compare), **_difference(ours, theirs)}
+        for sentence in cautions(scores["compared"]):
+            progress(Note(f"For {compare}: {sentence}"))
+    name = ours.scored.split
     if data:
         name += f"-{Path(data).stem}-{xxhash.xxh32_hexdigest(os.fsencode(os.path.abspath(data)))}"
     folder = Path(output or Path(workdir) / "evaluations" / name)
-    if (folder / "config.json").exists():
-        raise UserError(
-            f"{folder} holds a run, whose scores would be lost. Choose another --output."
-        )
     try:
-        _write(folder, model, scored, scores, progress)
+        _write(folder, model, ours, scores, progress)
     except OSError as error:
         if output:
             raise
@@ -72,110 +84,142 @@ def evaluate(
     return scores
 
 
-def _score(model: Model, data: str, split: str, progress: Progress) -> Scored:
-    run = model.runs[0]
-    own = run.examples()
-    source = data or run.config.data
+def _evaluated(model: Model, data: str, split: str, progress: Progress) -> Evaluated:
+    trained = recipes.of(model.runs[0])
+    source = data or trained.data
     if not data:  # the resolution given in training holds for the run's own images only
-        microns = model.config.image_microns_per_pixel or run.config.image_microns_per_pixel
+        microns = model.config.image_microns_per_pixel or trained.image_microns_per_pixel
         model.config = model.config.replace(image_microns_per_pixel=microns)
-    if not data and split in ("", "valid"):
-        shared = all(member.examples()["split"].equals(own["split"]) for member in model.runs)
-        if not shared or not _reachable(source):
-            return _from_stored(model, progress)
-    if not data and not _reachable(source):
-        raise UserError(f"The run's data is no longer at {source}. Say where it is with --data.")
-    found = recipes.find(model.config.replace(data=source))
-    found = found[found["label"] != ""]
-    if found.empty:
-        raise UserError(f"Nothing in {source} has a label. Use `predict` for unlabelled data.")
+        if source and not source.startswith("tfds:") and not Path(source).exists():
+            if split not in ("", "valid"):
+                raise UserError(f"The run's data is no longer at {source}. Give it as --data.")
+            progress(Note("The data is gone, so these are the predictions that training stored."))
+            return Evaluated(model.stored.held_out().under(model.decision), None, pd.DataFrame())
+    found = _find(model, source, bool(data))
     has_splits = found["split"].isin(["valid", "test"]).any() and found["split"].nunique() > 1
-    is_own = not data or files.among(own["id"], found["id"]).all()
-    if not split:
-        validated = is_own or (found["split"] == "valid").any()
-        split = "all" if data and not has_splits else "valid" if validated else "test"
-    if is_own and split != "all":
-        chosen = own.loc[own["split"] == split, _DESCRIPTION]
-        if len(gone := chosen["id"][~files.among(chosen["id"], found["id"])]):
-            raise UserError(f"{len(gone):,} examples of the run are not in {source}: {some(gone)}.")
-        examples = chosen.merge(found.drop(columns=_DESCRIPTION[1:]), on="id")
-        method = run.split_method if split == "valid" else f"the run's {split} split"
-    else:
-        examples = found if split == "all" else found[found["split"] == split]
-        method = f"all of {source}" if split == "all" else f"the {split} split of {source}"
-    if examples.empty:
-        raise UserError(f"There are no labelled {split} examples in {source}. Try another --split.")
-    return _run_model(model, examples.reset_index(drop=True), split, method, progress)
+    if split == "all" or (data and not split and not has_splits):
+        return _run_model(
+            model, [(range(len(model.runs)), found)], "all", f"all of {source}", progress
+        )
+    own_ids = _ids_in_run(model, found, trusted=not data)
+    if own_ids is None:
+        split = split or ("valid" if (found["split"] == "valid").any() else "test")
+        parts = [(range(len(model.runs)), found[found["split"] == split])]
+        return _run_model(model, parts, split, f"the {split} split of {source}", progress)
+    # Each example is scored only by those runs of a sweep that have it in this split.
+    split, alike = split or "valid", dict[bytes, tuple[list[int], pd.DataFrame]]()
+    for number, run in enumerate(model.runs):
+        own = run.examples()
+        wanted = own["id"][own["split"] == split]
+        loading.require_all(wanted, own_ids.to_frame("id"), source)
+        rows = files.among(own_ids, wanted)
+        alike.setdefault(rows.tobytes(), ([], found[rows].assign(split=split)))[0].append(number)
+    method = model.runs[0].split_method if split == "valid" else f"the run's {split} split"
+    return _run_model(model, list(alike.values()), split, method, progress)
 
 
-def _reachable(data: str) -> bool:
-    """Data sets that need no --data are always at hand."""
-    return not data or data.startswith("tfds:") or Path(data).exists()
+def _find(model: Model, source: str, named: bool) -> pd.DataFrame:
+    """With the labels that the data has now, in the model's spelling."""
+    config, run = model.config.replace(data=source), model.runs[0]
+    spelling = {unicodedata.normalize("NFC", name).casefold(): name for name in model.classes}
+    older = not named and run.read_as < FORMAT  # whose own data today's rules may read otherwise
+    try:
+        found = loading.with_features(recipes.find(config), config, run)
+        respelled = {
+            label: spelling.get(unicodedata.normalize("NFC", label).casefold(), label)
+            for label in set(found["label"].unique()) - set(model.classes)
+        }
+        found["label"] = found["label"].replace(respelled)
+        if not older or set(found["label"].unique()) - {""} == set(model.classes):
+            return found
+    except UserError:
+        if not older:
+            raise
+    return loading.find(config, run)
+
+
+def _ids_in_run(model: Model, found: pd.DataFrame, trusted: bool) -> pd.Series | None:
+    """The id by which the run knows each row, or None if this is other data."""
+    own = model.runs[0].examples()
+    if model.features:  # rows without ids may have changed places
+        digests = decode.digests_of(tabular.values(found, model.features))
+        ours, theirs = (
+            pd.MultiIndex.from_arrays([d, d.groupby(d).cumcount()])  # equal rows pair off in order
+            for d in (own["digest"], pd.Series(digests))
+        )
+        if ours.isin(theirs).all():
+            return own["id"].set_axis(ours).reindex(theirs, fill_value="").set_axis(found.index)
+    if trusted:
+        return found["id"]
+    if not files.among(own["id"], found["id"]).all():
+        return None
+    sample = own.sample(min(_SAMPLED, len(own)), random_state=0)
+    facts = model.score(sample[["id"]].merge(found, on="id"), quiet)[1]
+    hashes = ["digest", "fingerprint"]
+    same = (facts[hashes].to_numpy() == sample[hashes].to_numpy()).any(axis=1)
+    return found["id"] if same.mean() > 0.5 else None
 
 
 def _run_model(
-    model: Model, examples: pd.DataFrame, split: str, method: str, progress: Progress
-) -> Scored:
-    model.decision.numbers(examples["label"])  # an unknown class fails before the slow part
-    problems: dict[int, str] = {}
-    if model.features:
-        if lacking := [name for name in model.features if sources.FEATURE + name not in examples]:
-            raise UserError(f"The table lacks the feature {some(lacking)}.")
-        values = sources.feature_values(examples, model.features)
-        probabilities, digests = (
-            model.probabilities([values], len(values)),
-            decode.digests_of(values),
+    model: Model, parts: list[tuple[Any, pd.DataFrame]], split: str, method: str, progress: Progress
+) -> Evaluated:
+    """`parts` has the numbers of some of the model's runs, and the examples for them."""
+    scored, kept, lost = [], [], []
+    for members, examples in parts:
+        examples = examples[examples["label"] != ""].reset_index(drop=True)
+        if examples.empty:
+            raise UserError(
+                f"Nothing in {method} has a label. Try another --split, or use `predict`."
+            )
+        model.decision.numbers(examples["label"])  # an unknown class fails before the slow part
+        probabilities, facts = model.only(members).score(examples, progress)
+        examples, usable = examples.join(facts), (facts["problem"] == "").to_numpy()
+        lost.append(examples.loc[~usable, ["id", "problem"]])
+        dataset.tolerate(lost[-1], int(usable.sum()), progress)
+        if np.isnan(probabilities[usable]).any():
+            raise UserError(NO_VERDICT)
+        kept.append(examples[usable])
+        exposure = Exposure()
+        for number in members:
+            exposure |= model.runs[number].exposure(model.stored.choices)
+        table = model.decision.table(kept[-1][DESCRIPTION], probabilities[usable])
+        about = (split, method, origin(kept[-1], "label"), 0)
+        scored.append(Scored(table, model.decision, exposure.marks(kept[-1]), *about))
+    skipped = pd.concat(lost).drop_duplicates("id")
+    whole = dataclasses.replace(pooled(scored), skipped=len(skipped))
+    return Evaluated(whole, pd.concat(kept).drop_duplicates("id"), skipped)
+
+
+def _difference(ours: Evaluated, theirs: Evaluated) -> dict[str, Any]:
+    first, second = ours.scored, theirs.scored
+    pairs = [(first.table[["id", "label"]], second.table[["id", "label"]])]
+    if ours.examples is not None and theirs.examples is not None and "kind" in ours.examples:
+        pairs.append(
+            tuple(e.filter(["id", "fingerprint"]) for e in (ours.examples, theirs.examples))
         )
-    else:
-        probabilities, digests, problems = model.score_files(examples, progress)
-    skipped = pd.DataFrame(
-        {"id": examples["id"][list(problems)], "problem": list(problems.values())}
-    )
-    dataset.tolerate(skipped, len(examples) - len(skipped), progress)
-    kept = ~np.isnan(probabilities[:, 0])
-    known = pd.concat([run.examples() for run in model.runs])
-    trained_on = int(np.isin(digests[kept], known["digest"][known["split"] == "train"]).sum())
-    if trained_on:
-        progress(Note(f"{trained_on:,} of these were trained on, which flatters the scores."))
-    chosen = (
-        model.runs[0].metrics.get("chosen_on_this_split", [])
-        if method == model.runs[0].split_method
-        else []
-    )
-    about = {"split": split, "split_method": method, "chosen_on_this_split": chosen}
-    about |= {"skipped": len(skipped), "trained_on": trained_on}
-    table = model.decision.table(examples.loc[kept, _DESCRIPTION], probabilities[kept])
-    return Scored(table, about, examples[kept], skipped)
-
-
-def _from_stored(model: Model, progress: Progress) -> Scored:
-    """Each example as the runs that held it out predicted it. Needs no data."""
-    progress(Note("Scoring the held-out predictions that training stored."))
-    table, about = run_folder.held_out(model.runs)
-    return Scored(table, about, None, pd.DataFrame())
-
-
-def _difference(
-    ours: pd.DataFrame, theirs: pd.DataFrame, model: Model, other: Model
-) -> dict[str, Any]:
-    if model.classes != other.classes or set(ours["id"]) != set(theirs["id"]):
+    if first.decision.classes != second.decision.classes or any(
+        not len(one) == len(other) == len(one.merge(other)) for one, other in pairs
+    ):
         raise UserError(
             "The two runs must have the same classes and examples to be compared. "
             "Train them with one --split_seed, or give both the same --data."
         )
-    aligned = theirs.set_index("id").loc[ours["id"]].reset_index()
-    return metrics.compare([ours, aligned], [model.decision, other.decision])
+    aligned = first.table[["id"]].merge(second.table, on="id")
+    differences = metrics.compare([first.table, aligned], [first.decision, second.decision])
+    return differences | second.provenance()
 
 
 def _write(
-    folder: Path, model: Model, scored: Scored, scores: dict[str, Any], progress: Progress
+    folder: Path, model: Model, result: Evaluated, scores: dict[str, Any], progress: Progress
 ) -> None:
-    storage.write_csv(folder / "predictions.csv", scored.table)
+    storage.write_csv(folder / "predictions.csv", result.scored.table)
     storage.write_json(folder / "metrics.json", scores)
-    if len(scored.skipped):
-        storage.write_csv(folder / "skipped.csv", scored.skipped)
+    (folder / "skipped.csv").unlink(missing_ok=True)
+    if len(result.skipped):
+        storage.write_csv(folder / "skipped.csv", result.skipped)
     if model.config.report:
+        run, examples = model.runs[0], result.examples
         publish.run_report(
-            folder, model.runs[0], scored.table, scores, scored.examples, model.network, progress
+            folder, run, model.config, result.scored, scores, examples, model.network, progress
         )
     progress(Note(f"Predictions and scores are in {folder}."))

@@ -13,10 +13,14 @@ from engine.errors import UserError
 from engine.models import introspection
 from engine.progress import Progress, quiet
 from engine.reports import pages, pictures
-from engine.workflows import slide_maps
-from engine.workflows.model import Model
+from engine.workflows.model import NO_VERDICT, Model
 
 _TILES_SHOWN = 12
+_RULES = {
+    **dict.fromkeys(("mean", "auto"), "The image's score is the mean of its tiles'."),
+    "top": "The image's score is the mean of its most suspicious tiles'.",
+    "max": "The image's score is its most suspicious tile's.",
+}
 
 
 def explain(
@@ -36,7 +40,9 @@ def explain(
     except decode.Unreadable as problem:
         raise UserError(f"{image}: {problem}.") from None
     table = model.decision.table(pd.DataFrame({"id": [found[0].id]}), probabilities[None])
-    likeliest = pd.Series(probabilities, model.classes).nlargest(10).astype(float).to_dict()
+    likeliest = (
+        pd.Series(probabilities, model.classes).dropna().nlargest(10).astype(float).to_dict()
+    )
     pages.write(
         output,
         "explain.html",
@@ -84,7 +90,7 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
 def _tiled(
     model: Model, location: files.Location, layer: str, output: Path, progress: Progress
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    scored = slide_maps.score(location, model.config, model.decision, model.probabilities, progress)
+    scored, verdict, _ = model.score_slide(location, progress)
     scored.write(output.with_name(f"{output.stem}_tiles"))
     slide, name = scored.slide, model.classes[scored.shown]
     top = scored.table().nlargest(_TILES_SHOWN, f"p_{name}")
@@ -93,12 +99,11 @@ def _tiled(
         pages.Card(f"x {x:,}, y {y:,}", f"p({name}) = {p:.3f}", pictures.embedded(tile))
         for x, y, p, tile in zip(top["x"], top["y"], top[f"p_{name}"], tiles, strict=True)
     ]
-    called = int((model.decision.choose(scored.probabilities) == scored.shown).sum())
-    by_most = model.config.verdict == "max" and model.decision.positive
-    rule = "its most suspicious tile's" if by_most else "the mean of its tiles'"
-    return scored.verdict, {
+    called = int((scored.decision.choose(scored.probabilities) == scored.shown).sum())
+    rule = NO_VERDICT if np.isnan(verdict[0]) else _RULES[model.config.verdict]
+    return verdict, {
         "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are of class {name}. "
-        f"The image's score is {rule}.",
+        + rule,
         "picture": pictures.embedded(slide.thumbnail, 1200),
         "heat": pictures.embedded(scored.heat_map(), 1200),
         "heat_title": f"Probability of class {name}, by tile",

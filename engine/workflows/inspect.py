@@ -10,10 +10,12 @@ from engine.config import Config
 from engine.data import dataset, sources
 from engine.data.labels import audit, splits, tables
 from engine.data.pixels.cache import Decoding
+from engine.data.sources import tabular
 from engine.errors import UserError
 from engine.progress import Progress, quiet
 from engine.reports import pages
 from engine.workflows import pictures, recipes
+from engine.workflows.study import origin
 
 _MOST_PLOTS = 36
 _MOST_CLASSES_SHOWN = 20
@@ -38,8 +40,10 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
         findings.append(audit.Finding("This data cannot be trained on.", str(obstacle)))
         index, note = index.assign(split=index["split"].replace("", "all")), ""
     findings += audit.findings(index, data.skipped)
-    if data.unlabelled:
-        note += f" {data.unlabelled:,} more files have no label."
+    note += f" Labels are from {origin(index, 'label')}."
+    if groups := origin(index, "group"):
+        note += f" Groups are from {groups}."
+    note += "".join(f" Left out, {why}: {count:,}." for why, count in data.left_out.items())
     pages.write(
         output,
         "inspect.html",
@@ -92,7 +96,7 @@ def _about_images(index: pd.DataFrame, config: Config) -> dict[str, Any]:
 def _about_table(index: pd.DataFrame, features: tuple[str, ...]) -> dict[str, Any]:
     from engine.reports import plots
 
-    values = pd.DataFrame(sources.feature_values(index, features), columns=features, dtype=float)
+    values = pd.DataFrame(tabular.values(index, features), columns=features, dtype=float)
     commonest = index["label"].value_counts().index[: plots.MOST_LINES]
     distributions = [
         plots.histograms(

@@ -16,7 +16,7 @@ from engine.config import Config
 from engine.data import dataset, files
 from engine.data.labels import classes
 from engine.data.pixels import decode
-from engine.data.sources import shards
+from engine.data.sources import extras, shards
 from engine.errors import PatchjetError, UserError
 from engine.progress import Advance, Progress, quiet
 from engine.workflows import recipes
@@ -32,6 +32,7 @@ def pack(config: Config, output: Path, progress: Progress = quiet) -> dict[str, 
     index = recipes.find(config)
     if "kind" not in index:
         raise UserError("`pack` takes images, and this data is a table.")
+    index = index[~index["left_out"].isin([extras.MASKS, extras.COPIES])]
     names = classes.classes_of(index["label"])
     partial = output.absolute().with_name(f".{output.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)

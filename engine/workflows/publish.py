@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +10,15 @@ from typing import Any
 
 import pandas as pd
 
-from engine import storage
 from engine.config import MACHINE, Config, names_in
 from engine.data import sources
 from engine.data.pixels import decode
 from engine.evaluation.predictions import Decision
+from engine.evaluation.scored import Scored, cautions
 from engine.progress import Note, Progress
 from engine.reports import pages
+from engine.runs.folder import Run
 from engine.workflows import pictures, recipes
-from engine.workflows.run_folder import Run
 
 
 @contextlib.contextmanager
@@ -33,8 +32,7 @@ def never_fatal(page: Path, progress: Progress) -> Iterator[None]:
 
 
 def score_sections(
-    table: pd.DataFrame,
-    decision: Decision,
+    scored: Scored,
     scores: dict[str, Any],
     examples: pd.DataFrame | None,
     config: Config,
@@ -42,13 +40,17 @@ def score_sections(
     from engine.reports.scores import sections
 
     found = functools.partial(pictures.of, examples, config)
-    return sections(table, decision, scores, found) | {"margin": pictures.centre_margin(config)}
+    return sections(scored.table, scored.decision, scores, found) | {
+        "margin": pictures.centre_margin(config),
+        "cautions": cautions(scores),
+    }
 
 
 def run_report(
     folder: Path,
     run: Run,
-    table: pd.DataFrame,
+    config: Config,
+    scored: Scored,
     scores: dict[str, Any],
     examples: pd.DataFrame | None,
     model: Any,
@@ -58,18 +60,17 @@ def run_report(
         from engine.models import introspection
         from engine.reports.scores import learning_curves
 
-        config = run.config
         shape = (len(run.features),) if run.features else config.part(decode.PixelFormat).shape
         pages.write(
             folder / "report.html",
             "run.html",
-            name=Path(config.config).name,
-            **score_sections(table, run.decision, scores, examples, config),
-            learning=learning_curves(storage.read_csv(run.path / "history.csv")),
+            name=Path(run.settings["config"]).name,
+            **score_sections(scored, scores, examples, config),
+            learning=learning_curves(run.history()),
             seconds=scores.get("seconds") or run.metrics.get("seconds", {"unfinished": 0.0}),
             layers=introspection.layer_table(model, shape),
-            command=_command(config),
-            versions=json.loads((run.path / "config.json").read_text())["versions"],
+            command=_command(recipes.of(run)),
+            versions=run.versions,
         )
 
 

@@ -1,19 +1,25 @@
 """--config: data set files, loaded by path, and the settings that their recipes give."""
 
+import contextlib
 import functools
 import importlib.util
 import sys
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import pandas as pd
 
-from engine.config import Config
+from engine.config import MACHINE, SETTINGS, Config, names_in
 from engine.data import files, sources
-from engine.errors import UserError, suggestion
-from engine.workflows import run_folder
+from engine.data.labels.columns import NO_LABEL
+from engine.data.labels.folders import NONE, Question
+from engine.data.sources import extras
+from engine.errors import UserError, some, suggestion
+from engine.runs import folder
+from engine.runs.folder import Run
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package when installed, where it cannot clash with Hugging Face's `datasets`.
@@ -21,6 +27,8 @@ _BUILT_IN = (
     _PACKAGE / "datasets" if (_PACKAGE / "datasets").is_dir() else _PACKAGE.parent / "datasets"
 )
 _ARCHITECTURE = ("model", "width", "stages", "crop", "image_size", "channels", "normalise_stain")
+# When a run resumes. Data and config files may move; the data's content is compared instead.
+_MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
 
 
 def names() -> list[str]:
@@ -34,23 +42,59 @@ def configure(config: str, **changes: Any) -> Config:
     if recipe not in recipes:
         raise UserError(f"{name} has no recipe {recipe}. {suggestion(recipe, list(recipes))}")
     settings = {"config": config, **recipes[recipe]}
-    if changes.get("optimizer", settings.get("optimizer")) != settings.get("optimizer"):
+    usual = Config().replace(**settings)
+    if changes.get("optimizer", usual.optimizer) != usual.optimizer:
         settings.pop("learning_rate", None)  # a rate tuned for one optimizer misleads another
-    if changes.get("model", settings.get("model")) != settings.get("model"):
+    if changes.get("model", usual.model) != usual.model:
         for own in ("pretrained", "freeze", "stages", "crop", "l2", "width"):
             settings.pop(own, None)  # these describe the recipe's network
     if "image_size" in changes and settings.get("crop"):
-        settings["crop"] = (
-            settings["crop"] * changes["image_size"] // settings.get("image_size", 96)
-        )
+        settings["crop"] = usual.crop * changes["image_size"] // usual.image_size
     if changes.get("channels") == 1:
         settings.pop("stain", None)
     if changes.get("pretrained") == "":
         settings.pop("freeze", None)
     elif "pretrained" in changes and Path(changes["pretrained"]).is_dir():
-        earlier = run_folder.read(Path(changes["pretrained"])).config
-        settings |= {setting: getattr(earlier, setting) for setting in _ARCHITECTURE}
+        earlier = folder.read(Path(changes["pretrained"])).settings
+        settings |= {setting: earlier[setting] for setting in _ARCHITECTURE}
     return Config().replace(**settings | changes)
+
+
+def of(run: Run) -> Config:
+    return Config().replace(**run.settings)
+
+
+def changed(config: Config) -> list[str]:
+    """The settings that are not the recipe's."""
+    return _differing(config, _usual(config.config))
+
+
+def resumed(given: Config, run: Run, free: Sequence[str] = ()) -> Config:
+    """The run's own settings, unless others were asked for. Those in `free` may differ.
+
+    What was left to the recipe, then and now, stays as stored: a default may have changed since.
+    """
+    stored = of(run)
+    asked = {*run.changed, *_differing(given, _usual(stored.config))} - set(free)
+    if differences := [
+        f"--{name} was {getattr(stored, name)!r} and is now {getattr(given, name)!r}"
+        for name in _differing(given, stored)
+        if name in asked
+    ]:
+        raise UserError(
+            f"{run.path} holds a run with other settings: {some(differences, 4)}. "
+            "Use its settings to resume it, or choose another --workdir."
+        )
+    return stored.replace(**{name: getattr(given, name) for name in (*_MAY_CHANGE, *free)})
+
+
+def _usual(config: str) -> Config:
+    """An edit to a user's file is a change that they asked for, so its recipes do not count."""
+    return configure(config) if is_built_in(config) else Config()
+
+
+def _differing(ours: Config, theirs: Config) -> list[str]:
+    return [n for n in SETTINGS if n not in _MAY_CHANGE and getattr(ours, n) != getattr(theirs, n)]
 
 
 def split(config: str) -> tuple[str, str]:
@@ -93,16 +137,38 @@ def _execute(version: files.Location) -> ModuleType:
 
 def find(config: Config) -> pd.DataFrame:
     """The data set's index, by its file's `find`, or as any folder of images."""
-    index = getattr(module(config.config), "find", sources.find_images)(config)
-    absent = {column: "" for column in ("group", "split") if column not in index}
-    index = index.assign(**absent).reset_index(drop=True)
-    texts = ["id", "label", "group", "split"]
-    index[texts] = index[texts].astype(str).fillna("")
+    hook = getattr(module(config.config), "find", sources.find_images)
+    index = _without_needless_questions(hook, config).reset_index(drop=True)
+    texts = ["id", "label", "group", "split", "label_source", "group_source", "left_out"]
+    index[texts] = index.reindex(columns=texts).astype(str).fillna("")
+    index.loc[index["left_out"].isin([extras.MASKS, extras.COPIES]), "label"] = ""
+    unexplained = index["left_out"].replace("", NO_LABEL)
+    index["left_out"] = unexplained.where(index["label"] == "", "")
+    own = "file names" if is_built_in(config.config) else f"find in {split(config.config)[0]}"
+    for role in ("label", "group"):
+        source = index[f"{role}_source"].replace("", own)
+        index[f"{role}_source"] = source.where(index[role] != "", "")
     if index["id"].duplicated().any():
         raise UserError(
             f"Two examples have the id {index['id'][index['id'].duplicated()].iloc[0]}."
         )
     return index
+
+
+def _without_needless_questions(hook: Any, config: Config) -> pd.DataFrame:
+    """A `find` that supplies the labels or the groups itself is not asked where they are."""
+    try:
+        return hook(config)
+    except Question as question:
+        if hook in (sources.find_images, sources.find_rows):
+            raise
+        for roles in (["group"], ["label"], ["label", "group"]):
+            unasked = {f"{role}_{place}": NONE for role in roles for place in ("column", "folder")}
+            with contextlib.suppress(UserError):
+                index = hook(config.replace(**unasked))
+                if all(index[role].replace("", None).nunique() > 1 for role in roles):
+                    return index
+        raise question
 
 
 def builder(config: Config) -> Any:

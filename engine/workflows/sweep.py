@@ -1,5 +1,6 @@
 """A grid of settings, seeds and folds: one run each, and one table of their validation scores."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,15 +14,27 @@ from engine import storage
 from engine.config import Config
 from engine.data.dataset import Dataset
 from engine.errors import UserError
-from engine.evaluation import metrics, summary
+from engine.evaluation import summary
+from engine.evaluation.scored import Scored, cautions, settled
 from engine.progress import Advance, Event, Note, Progress, Stopwatch, quiet
+from engine.runs import ensemble, formats, outputs
+from engine.runs.ensemble import Ensemble
+from engine.runs.folder import begun, read
 from engine.training import devices
-from engine.workflows import publish, recipes, run_folder, side_by_side
+from engine.workflows import loading, publish, recipes, side_by_side
 from engine.workflows import study as studies
 from engine.workflows.train import Training, load_data
 
 _REPEATS = ("seed", "split_seed", "fold")  # runs that differ only in these are one setting
-_IN_THE_DATA = ("config", "data", "feed", "cache_dir", settings.LABELS, settings.PIXELS)
+_IN_THE_DATA = (
+    "config",
+    "data",
+    "feed",
+    "cache_dir",
+    "pretrained",
+    settings.LABELS,
+    settings.PIXELS,
+)
 
 
 def sweep(
@@ -51,10 +64,10 @@ def sweep(
     if len({member.workdir for member in configs}) < len(configs):
         raise UserError("--vary names one value twice.")
     devices.prepare()
-    with run_folder.claimed(folder, "sweep.json"):
-        if not (folder / "sweep.json").exists():
-            storage.write_json(folder / "sweep.json", {"format": run_folder.FORMAT})
-        return _summarise(folder, base, points, _train_all(configs, progress), progress)
+    with outputs.claimed(folder, "sweep.json"):
+        outputs.mark(folder / "sweep.json")
+        trainings = _train_all(configs, points, progress)
+        return _summarise(folder, base, points, trainings, progress)
 
 
 def _configured(
@@ -67,7 +80,9 @@ def _configured(
     return recipes.configure(config, **changes | own)
 
 
-def _train_all(configs: list[Config], progress: Progress) -> list[Training]:
+def _train_all(
+    configs: list[Config], points: list[dict[str, Any]], progress: Progress
+) -> list[Training]:
     """Runs share decoded data here, and compiled steps through their equal methods."""
     said: set[Event] = set()
 
@@ -77,17 +92,28 @@ def _train_all(configs: list[Config], progress: Progress) -> list[Training]:
         if isinstance(event, Note):
             said.add(event)
 
-    loaded: dict[Config, tuple[Dataset, str]] = {}
+    stored = [begun(Path(config.workdir)) for config in configs]
+    # A new fold or seed joins those of its setting as they are, or they could not predict together.
+    siblings = {_setting(point): run for point, run in zip(points, stored, strict=True) if run}
+    loaded: dict[tuple[Config, int], tuple[Dataset, Config]] = {}
     trainings = []
-    for config in configs:
-        key = config.only(*_IN_THE_DATA)
+    for given, point, own in zip(configs, points, stored, strict=True):
+        like = own or siblings.get(_setting(point))
+        config = recipes.resumed(given, like, () if own else _REPEATS) if like else given
+        key = (config.only(*_IN_THE_DATA), like.read_as if like else 0)
         if key not in loaded:
-            loaded[key] = load_data(config, once)
-        data, feed = loaded[key]
-        trainings.append(Training(studies.plan(data, config.replace(feed=feed))))
+            loaded[key] = load_data(config, once, like)
+        data, fitted = loaded[key]
+        config = config.replace(**{n: getattr(fitted, n) for n in ("feed", *loading.FITTED)})
+        trainings.append(Training(studies.plan(data, config, own), given, like))
+    once(Note(trainings[0].study.overview()))
     for done, _ in enumerate(_each_finished(trainings, once), 1):
         progress(Advance("sweep", done, len(trainings), "runs"))
     return trainings
+
+
+def _setting(point: dict[str, Any]) -> str:
+    return ", ".join(str(value) for name, value in point.items() if name not in _REPEATS)
 
 
 def _each_finished(trainings: list[Training], progress: Progress) -> Iterator[object]:
@@ -96,7 +122,8 @@ def _each_finished(trainings: list[Training], progress: Progress) -> Iterator[ob
         yield from side_by_side.train(group, progress)
     for training in alone:
         progress(Note(f"Run {training.described.path.name}"))
-        yield training.run(progress, Stopwatch())
+        training.run(progress, Stopwatch())
+        yield training
 
 
 def _summarise(
@@ -106,45 +133,48 @@ def _summarise(
     trainings: list[Training],
     progress: Progress,
 ) -> pd.DataFrame:
-    runs = [training.described for training in trainings]
+    """The runs of a setting share one threshold and rule, chosen on all that they held out."""
     varied = [name for name in points[0] if name not in _REPEATS]
-    named = [point | {"run": run.path.name} for point, run in zip(points, runs, strict=True)]
-    scores = summary.by_run(named, [run.metrics for run in runs])
+    names = pd.Series(list(map(_setting, points)))
+    choices = ["the setting"] * (names.nunique() > 1)
+    ensembles: dict[Any, Ensemble] = {}
+    by_run: dict[Any, Scored] = {}
+    for name, numbers in names.groupby(names, sort=False).groups.items():
+        config = trainings[numbers[0]].config
+        runs = [read(trainings[number].described.path) for number in numbers]
+        folds = [run.held_out(choices) for run in runs]
+        rule, decision = settled(folds, config.target_recall, config.tiles)
+        made = choices + ["the threshold"] * (decision.threshold is not None)
+        ensembles[name] = Ensemble(runs, decision, rule, made)
+        by_run |= {n: f[rule].under(decision) for n, f in zip(numbers, folds, strict=True)}
+    scored = [by_run[number] for number in names.index]
+    named = [p | {"run": t.described.path.name} for p, t in zip(points, trainings, strict=True)]
+    scores = summary.by_run(named, [part.scores(intervals=False) for part in scored])
     table = summary.by_setting(scores, varied)
-    best = scores["run"][summary.runs_of(scores, table.astype(object).iloc[0][varied])].tolist()
-    held_out = [run.predictions().assign(**point) for point, run in zip(points, runs, strict=True)]
+    firsts = [summary.runs_of(scores, row[varied])[0] for _, row in table.astype(object).iterrows()]
+    ranked = {names[first]: ensembles[names[first]] for first in firsts}
+    best = _unless_stored(next(iter(ranked.values())), folder)
+    held_out = best.held_out()
+    overall = held_out.scores()
+    for sentence in cautions(overall):
+        progress(Note(sentence))
+    tables = [part.table.assign(**point) for point, part in zip(points, scored, strict=True)]
     storage.write_csv(folder / "runs.csv", scores)
-    storage.write_csv(folder / "predictions.csv", pd.concat(held_out))
+    storage.write_csv(folder / "predictions.csv", pd.concat(tables))
     storage.write_csv(folder / "results.csv", table)
-    storage.write_json(folder / "sweep.json", {"format": run_folder.FORMAT, "best": best})
+    storage.write_json(folder / "metrics.json", overall)
+    best.write(folder)
     if base.report:
         with publish.never_fatal(folder / "report.html", progress):
-            _report(folder, table, scores, varied, trainings)
+            histories = {name: [run.history() for run in e.runs] for name, e in ranked.items()}
+            first = trainings[firsts[0]]
+            sections = publish.score_sections(held_out, overall, first.study.examples, first.config)
+            publish.comparison_report(folder, table, varied, histories, sections)
     return table
 
 
-def _report(
-    folder: Path,
-    table: pd.DataFrame,
-    scores: pd.DataFrame,
-    varied: list[str],
-    trainings: list[Training],
-) -> None:
-    ranked = {
-        ", ".join(map(str, row[varied])): [
-            trainings[i] for i in summary.runs_of(scores, row[varied])
-        ]
-        for _, row in table.astype(object).iterrows()
-    }
-    histories = {
-        name: [storage.read_csv(training.described.path / "history.csv") for training in members]
-        for name, members in ranked.items()
-    }
-    best = next(iter(ranked.values()))
-    runs = [training.described for training in best]
-    (predictions, about), decision = run_folder.held_out(runs), run_folder.shared_decision(runs)
-    pooled = metrics.score(predictions, decision) | about
-    sections = publish.score_sections(
-        predictions, decision, pooled, best[0].study.examples, best[0].config
-    )
-    publish.comparison_report(folder, table, varied, histories, sections)
+def _unless_stored(best: Ensemble, folder: Path) -> Ensemble:
+    """A sweep whose best runs are still the same ones goes on predicting as it did."""
+    if formats.sweep(folder).get("best") != [run.path.name for run in best.runs]:
+        return best
+    return dataclasses.replace(ensemble.read(folder), choices=best.choices)

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 import xxhash
 from jax.sharding import NamedSharding
 
@@ -19,45 +21,60 @@ from engine.data.feeds.lanes import Lanes
 from engine.data.pixels import cache
 from engine.errors import PatchjetError, UserError
 from engine.evaluation import metrics
+from engine.evaluation.scored import settled
 from engine.models import classifier, resnet
 from engine.progress import Note, Progress, Stopwatch, quiet
+from engine.runs import folder, outputs
+from engine.runs.folder import Run
+from engine.runs.formats import FORMAT
 from engine.training import checkpoints, cluster, devices, start, step, weights
 from engine.training.checkpoints import Record
 from engine.training.history import EpochLog
 from engine.training.loop import Loop
-from engine.workflows import publish, recipes, run_folder
+from engine.workflows import loading, publish, recipes
 from engine.workflows import study as studies
-from engine.workflows.run_folder import Run
 from engine.workflows.study import Study
 
+_BY_PROCESS = ("process_id", "coordinator", "config", "data", "cache_dir", "download", "report")
 
-def train(config: Config, progress: Progress = quiet) -> Run:
+
+class FinishedRun(Run):
+    @property
+    def config(self) -> Config:
+        return recipes.of(self)
+
+
+def train(config: Config, progress: Progress = quiet) -> FinishedRun:
     """Trains, or resumes, the run in `config.workdir`. A finished run is left as it is."""
     if not config.workdir:
         raise UserError("Say where the run should go with --workdir.")
-    if (Path(config.workdir) / "config.json").exists():  # before any slow work
-        stored = run_folder.read(Path(config.workdir)).config
-        sized = {name: getattr(stored, name) for name in start.SIZED if not getattr(config, name)}
-        run_folder.require_same_settings(stored, config.replace(**sized))
     cluster.join(config)
     devices.prepare()
+    begun = folder.begun(Path(config.workdir))  # before the leader can begin it
+    shared = dataclasses.asdict(config) | {"workdir": os.path.abspath(config.workdir)}
+    cluster.require_same_settings({n: v for n, v in shared.items() if n not in _BY_PROCESS})
     devices.mention_idle_gpu(progress)
     stopwatch = Stopwatch()
     with stopwatch("decoding"):
-        data, feed = load_data(config, progress)
-    return Training(studies.plan(data, config.replace(feed=feed))).run(progress, stopwatch)
+        data, fitted = load_data(
+            recipes.resumed(config, begun) if begun else config, progress, begun
+        )
+    training = Training(studies.plan(data, fitted, begun), config, begun)
+    training.run(progress, stopwatch)
+    return FinishedRun(**vars(folder.read(training.described.path)))
 
 
-def load_data(config: Config, progress: Progress) -> tuple[Dataset, str]:
-    """The data, and the feed that suits it."""
+def load_data(config: Config, progress: Progress, like: Run | None) -> tuple[Dataset, Config]:
+    """The data as `like` read it, and the settings with the feed and the scales that suit it."""
     if config.feed != "stream" and jax.process_count() == 1:  # else each needs only a part
         cache.read_ahead(config.part(cache.Decoding), host.free_memory() // 2)
-    found = recipes.find(config)
+    found = loading.find(config, like)
     feed, free = config.feed, devices.free_bytes()
     if feed == "auto":
-        needed = studies.pixel_bytes(found, config) if "kind" in found else 0
+        images = int((found["label"] != "").sum()) if "kind" in found else 0
+        needed = images * config.image_size**2 * config.channels
         feed = "resident" if cluster.gather(needed <= max(free, 10**8)).all() else "stream"
-    data = studies.load(found, config, feed == "resident", progress)
+    data, fitted = loading.load(found, config, feed == "resident", progress, fit=not like)
     if config.feed == "auto" and not data.features:
         if cluster.gather(data.bytes > max(free, 10**8)).any():  # tiles are only counted now
             feed = "stream"
@@ -65,21 +82,31 @@ def load_data(config: Config, progress: Progress) -> tuple[Dataset, str]:
             f"the images take {data.bytes / 1e9:.2f} GB, and {max(free, 0) / 1e9:.1f} GB is free"
         )
         progress(Note(f"Using the {feed} feed: {sizes}."))
-    return data, feed
+    return data, fitted.replace(feed=feed)
 
 
 class Training:
-    def __init__(self, study: Study) -> None:
-        config = start.sized(study.config, len(study.train.rows))
+    def __init__(self, study: Study, given: Config, like: Run | None) -> None:
+        """`given` is what the user asked for, and `like` the run whose reading the data has."""
+        config = start.sized(study.config, study.nominal_inputs)
         self.study, self.config = dataclasses.replace(study, config=config), config
         builder, decision = recipes.builder(config), study.decision
+        parent = Path(config.pretrained)
+        ancestors = [config.pretrained] if config.pretrained else []
+        if ancestors and parent.is_dir():
+            ancestors = [os.path.abspath(parent), *folder.read(parent).ancestors]
         self.described = Run(
-            config,
-            decision.classes,
-            decision.positive,
-            study.data.features,
-            study.split_method,
-            bool(builder),
+            path=Path(config.workdir),
+            classes=decision.classes,
+            positive_class=decision.positive,
+            features=study.data.features,
+            split_method=study.split_method,
+            labels_from=studies.origin(study.examples, "label"),
+            own_model=bool(builder),
+            ancestors=ancestors,
+            read_as=like.read_as if like else FORMAT,
+            changed=recipes.changed(given),
+            settings=dataclasses.asdict(config),
         )
         model = classifier.build(
             config, len(decision.classes), devices.compute_type(config), builder
@@ -90,15 +117,18 @@ class Training:
             len(study.train.rows), config.batch_size, feeds.SHARD_RUN if packed else 1
         )
 
-    def run(self, progress: Progress, stopwatch: Stopwatch) -> Run:
+    def run(self, progress: Progress, stopwatch: Stopwatch) -> None:
         config, study, path = self.config, self.study, self.described.path
         if cluster.gather((path / "metrics.json").exists()).all():
-            run_folder.begin(self.described, study.examples)
+            self._begin()
             progress(Note(f"{path} is already finished."))
-            return run_folder.read(path)
+            return
+        progress(Note(study.overview()))
         with stopwatch("compiling"):
             state = self.initial_state()
-        cluster.require_same(xxhash.xxh3_64_intdigest(study.examples["digest"].to_numpy()), "data")
+        if jax.process_count() > 1:
+            rows = pd.util.hash_pandas_object(study.examples[["digest", "label", "split"]])
+            cluster.require_same(xxhash.xxh3_64_intdigest(rows.to_numpy()), "data")
         with self.claimed(), _naming_memory(config):
             sharding = devices.by_lane(config.batch_size, 1 if study.data.features else None)
             progress(Note(self._summary(state, sharding)))
@@ -120,18 +150,30 @@ class Training:
                 log.write(record)
                 self.finish(record, probabilities, stopwatch.seconds, progress)
             cluster.gather(0)
-        return run_folder.read(path)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
         path = self.described.path
-        with run_folder.claimed(path) if cluster.is_leader() else contextlib.nullcontext():
+        with (
+            outputs.claimed(path, "config.json")
+            if cluster.is_leader()
+            else contextlib.nullcontext()
+        ):
             if cluster.is_leader():
-                run_folder.begin(self.described, self.study.examples)
+                self._begin()
                 if len(self.study.data.skipped):
                     storage.write_csv(path / "skipped.csv", self.study.data.skipped)
             cluster.gather(0)
             yield
+
+    def _begin(self) -> None:
+        """Describes a new run, or checks that the one in the folder is this very run."""
+        if not (stored := folder.begun(self.described.path)):
+            folder.begin(self.described, self.study.examples)
+            return
+        recipes.resumed(self.config, stored)  # another job may have begun it meanwhile
+        if stored.read_as == FORMAT:
+            folder.require_same_examples(stored, self.study.examples, self.described.features)
 
     def initial_state(self) -> step.State:
         config, study = self.config, self.study
@@ -144,10 +186,14 @@ class Training:
         """The weights, where they are from, and whether their output layer has our classes."""
         source = self.config.pretrained
         if Path(source).is_dir():
-            earlier = run_folder.read(Path(source))
-            if earlier.features != self.described.features:
+            earlier = folder.read(Path(source))
+            if tuple(earlier.features) != self.described.features:
                 raise UserError(f"--pretrained={source} was trained on other features.")
-            return weights.read(earlier.path), source, earlier.classes == self.described.classes
+            return (
+                weights.read(earlier.path),
+                source,
+                tuple(earlier.classes) == self.described.classes,
+            )
         if self.config.model not in resnet.DEPTHS:
             raise UserError(
                 f"--pretrained={source} is not a run, so it needs --model=resnet18 or resnet50."
@@ -182,27 +228,27 @@ class Training:
         )
 
     def judge(self, probabilities: np.ndarray) -> dict[str, Any]:
-        return metrics.quick(self.study.valid.labels, self.study.by_example(probabilities))
+        return metrics.quick(
+            self.study.valid.labels, self.study.by_example(probabilities, self.study.rules[0])
+        )
 
     def finish(
         self, record: Record, by_input: np.ndarray, seconds: dict[str, float], progress: Progress
     ) -> None:
         config, study, path = self.config, self.study, self.described.path
-        table, decision = study.predictions(by_input)
-        tuned = ["the epoch"] * bool(config.patience)
-        tuned += ["the threshold"] * bool(config.target_recall)
-        scores = metrics.score(table, decision) | {
-            "split": "valid",
-            "split_method": study.split_method,
-            "chosen_on_this_split": tuned,
-            "skipped": len(study.data.skipped),
-            "epoch": record.best_epoch,
-            "seconds": seconds,
-        }
-        storage.write_csv(path / "predictions.csv", table)
+        run = folder.read(path)
+        by_rule = study.scored(by_input, run.inherited())
+        rule, decision = settled([by_rule], config.target_recall, config.tiles)
+        scored = by_rule[rule].under(decision)
+        scores = scored.scores() | {"choices": study.choices, "verdict": rule}
+        scores |= {"epoch": record.best_epoch, "seconds": seconds}
+        storage.write_csv(path / "predictions.csv", scored.table)
+        if len(by_rule) > 1:  # a sweep chooses one rule for all its folds
+            tables = {name: s.table[decision.columns].to_numpy() for name, s in by_rule.items()}
+            folder.write_arrays(path / "verdicts.npz", tables)
         if config.report:
             publish.run_report(
-                path, self.described, table, scores, study.examples, self.method.model, progress
+                path, run, config, scored, scores, study.examples, self.method.model, progress
             )
         storage.write_json(path / "metrics.json", scores)  # last: it marks the run as finished
 

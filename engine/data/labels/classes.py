@@ -56,6 +56,11 @@ def positive_of(classes: Sequence[str], chosen: str) -> str:
     return next((name for name, other in (classes, classes[::-1]) if _is_sicker(name, other)), "")
 
 
+def speak_of_disease(names: Sequence[str]) -> bool:
+    """Whether folders of these names are plainly classes, and not sites or scanners."""
+    return any(_level(_words(name)) not in (0, -1) for name in names)
+
+
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 

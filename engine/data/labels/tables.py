@@ -6,7 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -34,28 +34,29 @@ class Table:
     name: str
     cells: pd.DataFrame  # text; columns named by `key`, rows by their line in the file
     separator: str = ","
+    spellings: dict[str, str] = field(default_factory=dict)  # of the columns, as in the file
+
+    def spelt(self, column: str) -> str:
+        return self.spellings.get(column, column)
+
+    def has(self, column: str) -> bool:
+        return key(column) in self.cells
 
     def column(self, chosen: str, usual: Sequence[str]) -> str | None:
         """The column that the user chose, or else the first with a usual name."""
-        if chosen and key(chosen) not in self.cells:
-            raise UserError(f"{self.name} has no column {chosen}. It has {some(self.cells, 8)}.")
-        return next((name for name in map(key, (chosen, *usual)) if name in self.cells), None)
+        return self.required(chosen) if chosen else next(filter(self.has, usual), None)
 
-    def required(self, chosen: str, usual: Sequence[str], flag: str) -> str:
-        if (name := self.column(chosen, usual)) is None:
-            raise UserError(
-                f"{self.name} has no column called {usual[0]}. "
-                f"Pass --{flag} with one of {some(self.cells, 8)}."
-            )
-        return name
+    def required(self, column: str) -> str:
+        if not self.has(column):
+            known = some(map(self.spelt, self.cells), 20)
+            raise UserError(f"{self.name} has no column {column}. It has {known}.")
+        return key(column)
 
     def fault(self, line: int, column: str, problem: str) -> UserError:
-        return UserError(f"{self.name}, line {line}, column {column}: {problem}")
+        return UserError(f"{self.name}, line {line}, column {self.spelt(column)}: {problem}")
 
     def filled(self, column: str) -> pd.Series:
-        if column not in self.cells:
-            raise UserError(f"{self.name} has no column {column}. It has {some(self.cells, 8)}.")
-        cells = self.cells[column]
+        cells = self.cells[self.required(column)]
         for line in cells.index[cells == ""][:1]:
             raise self.fault(line, column, _EMPTY)
         return cells
@@ -129,7 +130,8 @@ def read(location: Location) -> Table:
                 raise UserError(f"{name}, line {line} has more cells than the header's {width}.")
             body[line] = row[:width] + ("",) * (width - len(row))
     cells = pd.DataFrame(list(body.values()), index=list(body), columns=header)
-    return Table(name, _named_columns(name, cells), separator)
+    spellings = dict(zip(header, rows[header_line], strict=False))
+    return Table(name, _named_columns(name, cells), separator, spellings)
 
 
 def _rows(text: str, separator: str, limit: int | None = None) -> Rows:

@@ -14,6 +14,7 @@ _FILLERS = (128, 64, 65)  # the grey of a JPEG's missing blocks; darker in CMYK
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
 _STRIP_START, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANES, _TYPE = 273, 274, 277, 279, 284, 339
 _ORDINARY = ((1, 1, 8), (1, 1, 16), (2, 3, 8))  # photometric, samples and bits of grey and RGB
+_CODECS = (1, 5, 7, 32773)  # none, LZW, JPEG, PackBits; OpenCV would ignore damage to Deflate
 
 
 def read(encoded: bytes) -> np.ndarray:
@@ -98,10 +99,9 @@ def _ordinary_tags(tiff: bytes) -> dict[int, int]:
         bits = tags.get(_BITS) or struct.unpack_from(order + "H", tiff, tags.get(-_BITS, 0))[0]
     except struct.error:
         return {}
+    kind = (tags.get(_PHOTOMETRIC), tags.get(_SAMPLES, 1), bits)
     usual = tags.get(_ORIENTATION, 1) == tags.get(_PLANES, 1) == tags.get(_TYPE, 1) == 1
-    return (
-        tags if usual and (tags.get(_PHOTOMETRIC), tags.get(_SAMPLES, 1), bits) in _ORDINARY else {}
-    )
+    return tags if usual and kind in _ORDINARY and tags.get(_COMPRESSION) in _CODECS else {}
 
 
 @functools.lru_cache(maxsize=16)

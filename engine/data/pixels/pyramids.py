@@ -135,8 +135,9 @@ def _naming_damage() -> Iterator[None]:
 def _is_plain(tiff: Any) -> bool:
     """OpenSlide keeps eight bits of the first page, and takes any further band for alpha."""
     page = tiff.pages.first
-    has_channels = tiff.is_ome or tiff.is_imagej or 0 in page.extrasamples
-    return page.bitspersample <= 8 and not has_channels
+    if tiff.is_ome or page.bitspersample > 8 or 0 in page.extrasamples:
+        return False
+    return not ((tiff.is_imagej or tiff.is_shaped) and "C" in tiff.series[0].axes)
 
 
 def _is_large(tiff: Any) -> bool:

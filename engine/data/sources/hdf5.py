@@ -10,7 +10,7 @@ import pandas as pd
 
 from engine.data import files
 from engine.data.files import Location
-from engine.data.labels import folders as layout
+from engine.data.labels import splitnames
 from engine.errors import UserError
 
 IMAGES = r"_x\.h5(\.gz)?$"
@@ -40,8 +40,11 @@ def find(listing: pd.DataFrame, image_files: pd.DataFrame, cache_dir: str) -> pd
         parts[name] = pd.DataFrame(columns).assign(
             id=[f"{name}_{row}" for row in range(len(images))],
             label=labels,
+            label_source=f"{name}_y.h5",
             group="",
-            split=next((layout.SPLITS[word] for word in words if word in layout.SPLITS), ""),
+            split=next(
+                (splitnames.SPLITS[word] for word in words if word in splitnames.SPLITS), ""
+            ),
         )
     return pd.concat(parts.values(), ignore_index=True)
 

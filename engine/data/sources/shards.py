@@ -3,6 +3,7 @@
 One scan notes where each image's bytes lie. From then on a shard is read like any other file.
 """
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import xxhash
 from engine import host, storage
 from engine.config import Config
 from engine.data import files
-from engine.data.labels import folders as layout
+from engine.data.labels import splitnames
 from engine.errors import UserError
 
 FORMAT = 1
@@ -68,7 +69,7 @@ def _tfds_folder(config: Config) -> Path:
             )
         try:
             builder.download_and_prepare()
-        except (OSError, library.download.DownloadError) as error:
+        except Exception as error:  # the network's, or a wrong checksum
             raise UserError(f"Downloading {name} failed: {error}") from None
     return Path(builder.data_dir)
 
@@ -77,7 +78,9 @@ def find(config: Config) -> pd.DataFrame:
     named = config.data.startswith("tfds:")
     folder = (_tfds_folder(config) if named else Path(config.data).expanduser()).absolute()
     manifest = folder / MANIFEST
-    if manifest.exists() and json.loads(manifest.read_text())["format"] > FORMAT:
+    with _naming_damage(manifest):
+        newer = manifest.exists() and json.loads(manifest.read_text())["format"] > FORMAT
+    if newer:
         raise UserError(f"{folder} was packed by a newer patchjet. Upgrade to read it.")
     listed = files.locations(files.list_files(folder))
     path = host.cache_folder(config.cache_dir, "shards") / xxhash.xxh3_64_hexdigest(
@@ -87,17 +90,26 @@ def find(config: Config) -> pd.DataFrame:
         if not path.exists():
             columns = [*files.Location._fields, "label", "group", "split"]
             storage.write_csv(path, pd.DataFrame(_scan(folder), columns=columns))
-    index = storage.read_csv(path)
+    index = storage.read_csv(path).assign(label_source="the shards", group_source="the shards")
     return index if index["id"].is_unique else index.assign(id=index["split"] + "/" + index["id"])
+
+
+@contextlib.contextmanager
+def _naming_damage(what: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # TFDS passes on whatever its parsers raise
+        raise UserError(f"{what} is damaged ({str(error)[:200]}). Copy or pack it again.") from None
 
 
 def _scan(folder: Path) -> Iterator[tuple[Any, ...]]:
     tf, library = tensorflow(), tfds()
-    info = library.builder_from_directory(str(folder)).info
+    with _naming_damage(f"The description of {folder}"):
+        info = library.builder_from_directory(str(folder)).info
     image, label = _supervised_keys(info, library)
     names = info.features[label].names
     for split in info.splits.values():
-        own_split = layout.SPLITS.get(split.name, "")
+        own_split = splitnames.SPLITS.get(split.name, "")
         position = 0
         for shard, expected in zip(split.filepaths, split.shard_lengths, strict=True):
             location = files.of_file(os.fspath(shard), "")

@@ -1,0 +1,47 @@
+"""What a model has seen, and which of the examples that it is scored on are among that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+TRAINED_ON, SHARED_GROUP = "trained_on", "in_trained_groups"
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """Examples are known by hashes of their content, so a new name or folder hides nothing."""
+
+    # Under TRAINED_ON, and under each thing that was chosen, such as "the epoch": uint64 hashes.
+    # Under SHARED_GROUP: the names of the groups in training.
+    seen: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, examples: pd.DataFrame, choices: Sequence[str]) -> "Exposure":
+        """Of a model trained on the train split, with `choices` made on the valid split."""
+        train, valid = (examples[examples["split"] == name] for name in ("train", "valid"))
+        groups = np.array(train["group"][train["group"] != ""].unique(), str)
+        chosen = dict.fromkeys(choices, _hashes(valid).ravel())
+        return cls({TRAINED_ON: _hashes(train).ravel(), SHARED_GROUP: groups, **chosen})
+
+    def __or__(self, other: "Exposure") -> "Exposure":
+        both = self.seen.keys() & other.seen.keys()
+        joined = {name: np.union1d(self.seen[name], other.seen[name]) for name in both}
+        return Exposure(self.seen | other.seen | joined)
+
+    def marks(self, examples: pd.DataFrame) -> pd.DataFrame:
+        """A row per example, and a column of booleans for each way in which it can be known."""
+        hashes, groups = _hashes(examples), examples["group"].to_numpy(object)[:, None]
+
+        def known(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+            return pd.Index(values.ravel()).isin(seen).reshape(values.shape).any(1)
+
+        return pd.DataFrame(
+            {n: known(groups if n == SHARED_GROUP else hashes, s) for n, s in self.seen.items()}
+        )
+
+
+def _hashes(examples: pd.DataFrame) -> np.ndarray:
+    """uint64 [N, 2]: of the model's input, and of the source under any flip or turn."""
+    return examples[["digest", "fingerprint"]].to_numpy(np.uint64)

@@ -1,0 +1,89 @@
+"""Predictions with their provenance: the one value that every job's scores come from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from engine.evaluation import metrics, thresholds
+from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON
+from engine.evaluation.predictions import Decision
+
+DESCRIPTION = ["id", "label", "group", "split"]
+
+
+@dataclass(frozen=True)
+class Scored:
+    table: pd.DataFrame  # DESCRIPTION, prediction and p_<class>
+    decision: Decision
+    marks: pd.DataFrame  # of `Exposure`, by row of the table
+    split: str
+    split_method: str
+    labels_from: str
+    skipped: int
+
+    def provenance(self) -> dict[str, Any]:
+        counts = {name: int(count) for name, count in self.marks.sum().items()}
+        return {
+            "split": self.split,
+            "split_method": self.split_method,
+            "labels_from": self.labels_from,
+            "skipped": self.skipped,
+            TRAINED_ON: counts.pop(TRAINED_ON),
+            SHARED_GROUP: counts.pop(SHARED_GROUP),
+            "chosen_on_this_split": [choice for choice, count in counts.items() if count],
+        }
+
+    def scores(self, intervals: bool = True) -> dict[str, Any]:
+        return metrics.score(self.table, self.decision, intervals) | self.provenance()
+
+    def under(self, decision: Decision) -> "Scored":
+        table = decision.table(self.table[DESCRIPTION], self.table[decision.columns].to_numpy())
+        return replace(self, table=table, decision=decision)
+
+
+def pooled(parts: Sequence[Scored]) -> Scored:
+    """One row per example, averaged over the parts that have it."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    rows = pd.concat([part.table for part in parts], ignore_index=True)
+    marks = pd.concat([part.marks for part in parts], ignore_index=True).eq(True)
+    by_id = rows.groupby("id", sort=False)
+    table = by_id[DESCRIPTION[1:]].first().join(by_id[first.decision.columns].mean()).reset_index()
+    return replace(
+        first,
+        table=table,
+        marks=marks.groupby(rows["id"], sort=False).any().reset_index(drop=True),
+        split_method=f"held out in {len(parts)} runs, the first being {first.split_method}",
+    ).under(first.decision)
+
+
+def settled(folds: Sequence[dict[str, Scored]], recall: float, tiled: bool) -> tuple[str, Decision]:
+    """The rule over tiles and the threshold that suit all these held-out predictions together."""
+    by_rule = {rule: pooled([fold[rule] for fold in folds]) for rule in folds[0]}
+    rule, first = next(iter(by_rule.items()))
+    decision = replace(first.decision, threshold=None)
+    if not decision.positive or not (recall or tiled):
+        return rule, decision
+    actual = (first.table["label"] == decision.positive).to_numpy()
+    scores = {name: s.table[f"p_{decision.positive}"].to_numpy() for name, s in by_rule.items()}
+    rule = thresholds.best_ranking(scores, actual)
+    if recall:
+        return rule, replace(
+            decision, threshold=thresholds.for_recall(scores[rule], actual, recall)
+        )
+    return rule, replace(decision, threshold=thresholds.balanced(scores[rule], actual))
+
+
+def cautions(scores: dict[str, Any]) -> list[str]:
+    """What flatters these scores, as sentences."""
+    trained, shared = scores.get(TRAINED_ON, 0), scores.get(SHARED_GROUP, 0)
+    chosen = scores["chosen_on_this_split"]
+    sentences = {
+        f"{trained:,} of these examples were trained on, which flatters the scores.": trained,
+        f"{shared:,} of these examples are of a group whose name is in the training data.": shared,
+        f"These examples chose {' and '.join(chosen)}, so new data may score lower.": chosen,
+    }
+    return [sentence for sentence, applies in sentences.items() if applies]

@@ -1,0 +1,1 @@
+"""What a job leaves on disk: run folders and sweeps, their formats and their lineage."""
