@@ -70,7 +70,7 @@ def find(config: Config) -> pd.DataFrame:
     # Numbers restart in each split. They may also restart for each cause, but joining is safer.
     patient = name.str.extract(r"^(person\d+|(?:NORMAL2-)?IM-\d+|(?:BACTERIA|VIRUS|NORMAL)-\d+)")[0]
     index["group"] = index["group"].where(
-        index["group"] != "", (index["split"] + ":" + patient).fillna("")
+        ~index["group_source"].isin(["", "file names"]), (index["split"] + ":" + patient).fillna("")
     )
     if config.config.endswith(":subtype"):
         cause = (

@@ -2,13 +2,16 @@
 
 import itertools
 import random
+import shutil
 import time
 import unicodedata
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pytest
+from samples import class_folders, save
 
 import engine
 from engine import UserError
@@ -215,6 +218,62 @@ def test_a_patient_outranks_other_groups(tmp_path):
     assert index["label"].tolist() == PETS
     assert "".join(index["group"]) == "000011112222"
     assert set(index["group_source"]) == {"column Patient ID of who.csv"}
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [
+        ("labels.csv", table("im00.png,ill", lambda n: f"im{n:02d}.png,ill"), "no header"),
+        ("clinic.csv", table("Patient,label", lambda n: f"P-{n},{n % 2}"), "No id in clinic"),
+        ("labels.xlsx", ["PK"], "Save it as CSV"),
+        ("train.txt", table("im00.png 0", lambda n: f"im{n:02d}.png {n % 2}"), "train.txt"),
+    ],
+)
+def test_folders_that_may_be_sites_do_not_outlast_an_unusable_table(tmp_path, name, rows, message):
+    (build(tmp_path, SORTED) / name).write_text("\n".join(rows))
+    with pytest.raises(UserError, match=f"{message}.*--label_folder=1"):
+        read(tmp_path)
+    assert read(tmp_path, label_folder=1)["label"].tolist() == PETS
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "message"),
+    [
+        ("file,Subject,Group,Sex", lambda n: f"{n},{'AB'[n % 2]},{'MF'[n // 6]}", "Group .* Sex"),
+        ("file,laterality", lambda n: "LR"[n % 2], "--label_column"),
+        ("file,label,patient", lambda n: f"{n % 2},{'' if n % 3 else n + 1}", "merged cells"),
+        ("file,label,set", lambda n: f"{n % 2},{'train' if n else 'abroad'}", "abroad is not"),
+        ("file,label", lambda n: ("A", "B", "A; B")[n % 3], "joins several"),
+    ],
+)
+def test_a_doubtful_column_is_never_guessed_at(tmp_path, header, row, message):
+    with pytest.raises(UserError, match=message):
+        read(build(tmp_path, FLAT, meta=table(header, lambda n: f"im{n:02d},{row(n)}")))
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"), [("Usage", ("Training", "PublicTest")), ("is_test", "01"), ("x", "..")]
+)
+def test_a_test_split_is_kept_however_it_is_marked(tmp_path, column, cells):
+    rows = table(f"file,label,{column}", lambda n: f"im{n:02d},{n % 2},{cells[n > 8]}")
+    build(tmp_path, FLAT, meta=rows)
+    if column == "x":
+        (tmp_path / "test_list.txt").write_text("im09.png\nim10.png\nim11.png\n")
+    assert (read(tmp_path)["split"] == "test").tolist() == [False] * 9 + [True] * 3
+
+
+def test_both_eyes_are_one_patient(tmp_path):
+    eyes = [f"eyes/{n}_{side}.jpg" for n in range(12) for side in ("left", "right")]
+    rows = table("Left-Fundus,Right-Fundus,label", lambda n: f"{n}_left,{n}_right,{n % 2}")
+    index = read(build(tmp_path, eyes, meta=rows))
+    assert index.groupby("group")["label"].agg("".join).isin(["00", "11"]).sum() == 12
+
+
+def test_a_mask_under_any_suffix_is_known_by_its_pixels(tmp_path):
+    for path in sorted(class_folders(tmp_path, {"a": 3, "b": 3}).rglob("*.png")):
+        save(path.with_stem(f"{path.stem}-d"), np.eye(16, dtype=np.uint8) * 255)
+        shutil.copy(path, path.with_stem(f"{path.stem}_zoomed"))
+    assert left_out(tmp_path) == {"masks": 6}
 
 
 def test_pcams_full_slide_table_gives_the_groups(tmp_path):

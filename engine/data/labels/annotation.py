@@ -6,14 +6,18 @@ import numpy as np
 import pandas as pd
 
 from engine.data import files
-from engine.data.labels import columns, labelling, linking, metadata, names
+from engine.data.labels import classes, columns, labelling, linking, metadata, names
 from engine.data.labels.columns import Reading
-from engine.data.labels.folders import NONE, Layout
+from engine.data.labels.folders import NONE, Layout, Question
 from engine.data.labels.labelling import Labelled
 from engine.data.labels.linking import Link, Linker
 from engine.data.labels.tables import Table
 from engine.errors import UserError
 
+_PATIENT_IN_NAME = (
+    r"(?i)(?:^|[/_ -])((?:patient|subject|participant|person|case)[_ -]?[a-z]{0,3}\d+)[^/]*$|"
+    r"([^/]*\d)[_ -](?:left|right|o[ds])\.\w+$"
+)
 Groups = dict[int, tuple[np.ndarray, np.ndarray]]  # by rank, each image's group and its source
 
 
@@ -27,7 +31,7 @@ def annotated(
     paths = images["id"].tolist()
     layout = Layout(paths)
     linker = Linker(paths, layout.splits)
-    links, unlinked = metadata.describing(found, named, linker, reading)
+    links, doubts = metadata.describing(found, named, linker, reading)
     eligible = linking.with_other_splits(links) if named else links
     if not links and (as_classes := layout.classes_named_as_splits()):
         layout = Layout(paths, as_classes)
@@ -38,15 +42,16 @@ def annotated(
         if not any(_says(values, level.values) for values, _ in groups.values())
     ]
     labels = labelling.labelled(layout, levels, eligible, reading, bool(named))
-    for table in () if labels.offers or reading.label_folder or reading.label_column else unlinked:
-        if table.column("", columns.IDS) and table.column("", columns.LABELS):
-            raise metadata.no_match(table, reading, linker)
+    _require_no_doubt(doubts, labels, reading, bool(groups))
     index = images.assign(label=labels.values, label_source=labels.sources)
     if named:
         listed = np.concatenate([link.files for link in eligible])
         index.loc[~index.index.isin(listed), ["label", "label_source"]] = ""
+    ranked = _ranked(groups, layout, labels, reading)
+    if not ranked and NONE not in (reading.group_column, reading.group_folder):
+        ranked = _in_file_names(images["id"])
     index = index.assign(
-        **columns.ranked_groups(_ranked(groups, layout, labels, reading), len(paths)),
+        **columns.ranked_groups(ranked, len(paths)),
         split=_splits(layout, links, labels, reading),
     )
     index = pd.concat(
@@ -55,6 +60,22 @@ def annotated(
     source = labels.offers[0].source if labels.offers else ""
     index["label"], index["left_out"] = columns.settled(index, reading.uncertain, source)
     return index[(index["kind"] != "missing") | (index["label"] != "")].drop_duplicates("id")
+
+
+def _require_no_doubt(
+    doubts: list[metadata.Doubt], labels: Labelled, reading: Reading, grouped: bool
+) -> None:
+    """A table that is not understood yields only to labels that are beyond question."""
+    answered = labels.offers or reading.label_folder or reading.label_column
+    plain = labels.level and classes.speak_of_disease(labels.level.distinct)
+    for doubt in doubts:
+        if doubt.has_groups and not grouped and not reading.group_column:
+            raise Question(f"{doubt.problem} To do without its groups, pass --group_column=none.")
+        if not answered and (doubt.about_images or not plain):
+            flag = (
+                labels.level and f" To use the folders, pass --label_folder={labels.level.depth}."
+            )
+            raise Question(doubt.problem + (flag or ""))
 
 
 def _blank(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,6 +95,12 @@ def _column_groups(links: list[Link], reading: Reading, count: int) -> Groups:
             own = names.merged(names.each(names.group, link.table.cells[name]), names.identity)
             if len(set(own) - {""}) < 2 and len(links) == 1 and not reading.group_column:
                 continue  # a constant, as in anonymised data
+            given = own[own != ""]
+            if own[0] and 0 < len(given) <= 0.7 * len(own) and len(set(given)) == len(given) > 1:
+                raise Question(
+                    f"{link.table.name} gives each {link.table.spelt(name)} only once, with blanks "
+                    "below, as merged cells do. Fill the column in, or pass --group_column=none."
+                )
             at, own = link.by_file(own, link.table.spelt(name))
             values, sources = groups.setdefault(rank, _blank(count))
             new = (values[at] == "") & (own != "")
@@ -108,6 +135,14 @@ def _ranked(
     own = (level.values, np.full(len(labelled), level.source, object))
     ranked.insert(0 if reading.group_folder else place, own)
     return ranked
+
+
+def _in_file_names(paths: pd.Series) -> list[tuple[np.ndarray, np.ndarray]]:
+    """As in patient7_slice2.png and 7_left.png."""
+    if paths[:: 1 + len(paths) // 100].str.count(_PATIENT_IN_NAME).mean() < 0.5:
+        return []
+    found = paths.str.extract(_PATIENT_IN_NAME).fillna("").sum(axis=1).to_numpy(object)
+    return [(found, np.full(len(paths), "file names", object))]
 
 
 def _splits(layout: Layout, links: list[Link], labels: Labelled, reading: Reading) -> np.ndarray:

@@ -22,21 +22,22 @@ _LIKELY_LABELS = re.compile(
     r".*labels?|(label|class|diagnosis|target|category)(name|id|idx|code)"
 )
 _ID = r"(id|uid|no|nr|nbr|num|number|code|barcode|name|identifier|key)"
-_PERSON = r"(patient|subject|participant|person|donor)"
+_PERSON = r"(patient|patienten|paciente|subject|participant|person|donor|animal|mouse|rat)"
 _RANKS = (
-    rf"(id)?{_PERSON}{_ID}?|(pat|pt|subj){_ID}|.*{_PERSON}u?id|pid|mrn",
+    rf"(id)?{_PERSON}{_ID}?|(pat|pt|subj){_ID}|.*{_PERSON}u?id|pid|mrn|hospital(number|no)",
     rf"case{_ID}?",
-    rf"(slide|wsi|lesion){_ID}?|(study|exam|specimen|biopsy)(instance)?u?id",
+    rf"(slide|wsi|lesion|specimen|accession){_ID}?|(study|exam|biopsy|video)(instance)?u?id",
     r"group(id)?",
 )
 _RESULTS = re.compile(r"pred(s|ict.*)?($|_)|prob(s|abilit.*)?($|_)|p_|confidence|problem$")
 _CIRCUMSTANCES = re.compile(
     r"(^|_)(age|sex|gender|site|hospital|cent(er|re)|institution|source|provider|scanner|device|"
     r"stain|view|side|laterality|position|mag(nification)?|zoom|width|height|size|format|fold|"
-    r"batch|date|year|quality|notes?|comments?|x|y|row|col(umn)?|slice|frame|visit|id)($|_)"
+    r"batch|date|year|quality|notes?|comments?|x|y|row|col(umn)?|slice|frame|visit|id|group)($|_)"
 )
 _MOST_RIVAL_CLASSES = 50
-_OTHER_SPLITS = ("set", "subset", "partition", "dataset", "data_set", "data_split", "usage")
+_OTHER_SPLITS = re.compile(r".*(split|set|partition).*|usage|cohort|phase|mode|train.?test")
+_HELD_OUT = re.compile(r"is_?(train|val|valid|validation|test)")
 
 
 @dataclass(frozen=True)
@@ -93,21 +94,32 @@ def split_column(table: Table, chosen: str) -> str | None:
         return None
     others = (
         name
-        for name in _OTHER_SPLITS
-        if name in table.cells and table.cells[name].str.lower().isin(splitnames.SPLITS).all()
+        for name, cells in table.cells.items()
+        if (_OTHER_SPLITS.fullmatch(str(name)) and "train" in map(_split, cells.unique()))
+        or (_HELD_OUT.fullmatch(str(name)) and _is_binary(table, str(name)))
     )
     if chosen:
         return key(chosen) if table.has(chosen) else None
-    return "split" if table.has("split") else next(others, None)
+    return "split" if table.has("split") else next(map(str, others), None)
+
+
+def _split(cell: str) -> str:
+    return splitnames.SPLITS.get(splitnames.parse(cell)[0], "")
 
 
 def splits(table: Table, column: str | None) -> np.ndarray:
     if not column:
         return np.full(len(table.cells), "", object)
     cells = table.cells[column]
-    found = names.each(lambda cell: splitnames.SPLITS.get(cell.lower(), ""), cells)
+    if (flag := _HELD_OUT.fullmatch(column)) and _is_binary(table, column):
+        marked, own = names.each(names.label, cells) == "1", splitnames.SPLITS[flag[1]]
+        return np.where(marked, own, "test" if own == "train" else "train").astype(object)
+    found = names.each(_split, cells)
     for line in cells.index[(found == "") & (cells != "")][:1]:
-        raise table.fault(line, column, f"{cells[line]} is not train, valid or test.")
+        problem = (
+            f"{cells[line]} is not train, valid or test. Change it, or pass --split_column=none."
+        )
+        raise table.fault(line, column, problem)
     return found
 
 
@@ -134,13 +146,20 @@ def left_over(table: Table, file_column: str, reading: Reading) -> list[str]:
     """The columns that are not of files, groups, splits or a model's results."""
     taken = {file_column, split_column(table, reading.split_column), *IDS}
     taken |= {name for own in (reading, Reading()) for _, name in groups_in(table, own)}
+    if table.has("group") and table.cells["group"].nunique() <= 5 and not reading.group_column:
+        taken.remove("group")  # as in patients and controls
     return [name for name in table.cells if name not in taken and not _RESULTS.match(name)]
+
+
+def is_circumstance(column: str) -> bool:
+    """Whether the name says that the column is seldom what a model is to tell."""
+    return bool(_CIRCUMSTANCES.search(column))
 
 
 def could_be_classes(column: str, values: np.ndarray) -> bool:
     distinct = len(set(values) - {""})
     few = 2 <= distinct <= min(_MOST_RIVAL_CLASSES, len(values) / 2)
-    return few and not _CIRCUMSTANCES.search(column)
+    return few and not is_circumstance(column)
 
 
 def labels_in(table: Table, file_column: str, reading: Reading) -> Labels | None:
@@ -196,7 +215,7 @@ def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarra
     why[labels == ""] = np.where(index["label_source"][labels == ""] == "", NO_LABEL, BLANK)
     if not source:
         return labels, why
-    if joined := sorted(name for name in distinct if "|" in name):
+    if joined := sorted(name for name in distinct if _joins(name, distinct)):
         raise Question(
             f"The {source} joins several labels, as in {joined[0]}, but an example has one class. "
             "Give each finding a column of 0 and 1, and choose one with --label_column."
@@ -211,6 +230,11 @@ def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarra
         why[labels == "-1"] = "" if meaning else UNCERTAIN
         labels = np.where(labels == "-1", meaning, labels)
     return labels, why
+
+
+def _joins(name: str, labels: set[str]) -> bool:
+    parts = re.split(r"\s*[;,]\s*", name)
+    return "|" in name or (len(parts) > 1 and set(parts) <= labels)
 
 
 def ranked_groups(found: list[tuple[np.ndarray, np.ndarray]], count: int) -> dict[str, np.ndarray]:

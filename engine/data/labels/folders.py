@@ -182,9 +182,11 @@ def _split_off(folders: list[list[str]], classes: Collection[str]) -> tuple[list
         named = path[:-1] if classes and "/".join(path) in classes else path
         marks = [at for at, name in enumerate(named) if parsed[name][0]]
         exact = [at for at in marks if not parsed[path[at]][1]]
-        marks = exact or (marks if several else [])
+        marks = exact or [at for at in marks if several or at < len(path) - 1]
         kinds.append(parsed[path[marks[-1]]][0] if marks else "")
-        rests = (parsed[name][1] if at in marks else plain[name] for at, name in enumerate(path))
+        rests = [parsed[name][1] if at in marks else plain[name] for at, name in enumerate(path)]
+        # The rest of a split's name may be a class, as in cats_train, unless folders follow it.
+        rests = ["" if at in marks and any(rests[at + 1 :]) else r for at, r in enumerate(rests)]
         parts.append([(depth, rest) for depth, rest in enumerate(rests, 1) if rest])
     return kinds, parts
 

@@ -84,7 +84,7 @@ def _offers(links: list[Link], reading: Reading, may_be_last: bool) -> list[Offe
         raise UserError("--label_column was given, but no table matches the images.")
     for link in links if may_be_last and not offers else ():
         left = columns.left_over(link.table, link.column, reading)
-        if len(left) > 1:
+        if len(left) > 1 or any(map(columns.is_circumstance, left)):
             raise columns.which_label(link.table, left)
         offers += [Offer(link, columns.of_column(link.table, name, False)) for name in left]
     return offers

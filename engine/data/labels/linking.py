@@ -4,7 +4,7 @@ import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -80,8 +80,11 @@ class Linker:
     def _files(self) -> Matcher:
         return Matcher(self.paths)
 
-    def names_files(self, words: list[str], numbers: bool = True) -> bool:
-        return any(self._files.count([word]) for word in words if numbers or not word.isdecimal())
+    def names(self, words: list[str], numbers: bool = True) -> bool:
+        """Whether any of these words is a file's name or a folder's path."""
+        words = [word for word in words if numbers or not word.isdecimal()]
+        folders = (word.rstrip("/").rpartition("/")[2] for word in words if "/" in word)
+        return self._files.count(words) > 0 or any(name in self._folder_names for name in folders)
 
     def link(self, table: Table, chosen: str) -> Link | None:
         """By the column whose values match best, whatever its name. None if none matches."""
@@ -99,6 +102,10 @@ class Linker:
         best = max((link for link in links if 2 * link.covered >= most), key=_merit)
         self._require_clear(best)
         for rival in links:
+            if _merit(rival)[0] and 2 * rival.covered >= most and _are_apart(best, rival):
+                pairs = zip((best.rows, best.files), (rival.rows, rival.files), strict=True)
+                rows, files = map(np.concatenate, pairs)  # as a left and a right eye
+                return replace(best, rows=rows[files >= 0], files=files[files >= 0])
             if _merit(rival) == _merit(best) and not np.array_equal(rival.files, best.files):
                 raise Question(
                     f"Both {table.spelt(best.column)} and {table.spelt(rival.column)} of "
@@ -201,6 +208,11 @@ class Linker:
                 f"{name} in {link.table.name} could be any of {some(paths)}. "
                 "Give its folder and extension."
             )
+
+
+def _are_apart(one: Link, other: Link) -> bool:
+    sides = ["left" in link.column or "right" in link.column for link in (one, other)]
+    return all(sides) and not np.isin(one.files[one.files >= 0], other.files).any()
 
 
 def _name_merit(column: str) -> int:

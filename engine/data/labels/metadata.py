@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple, NoReturn
 
 import pandas as pd
 
@@ -14,31 +15,64 @@ from engine.data.labels.tables import Table
 from engine.errors import UserError, some
 
 _NAMED_AS_RESULTS = re.compile(r"submi|(?<![a-z])pred(s|ict\w*)?(?![a-z])", re.IGNORECASE)
+_NAMED_AS_LABELS = re.compile(r"label|truth|annot|diagnos|metadata|clinical", re.IGNORECASE)
+CANDIDATES = (
+    rf"\.(csv|tsv|xlsx?|ods)$|({_NAMED_AS_LABELS.pattern})[^/]*\.(txt|jsonl?|parquet)$|"
+    r"(train|val|test)[^/]*\.txt$"
+)
 _GLANCE = 2**16  # bytes
 _MOST_COLUMNS = 200  # beyond this a table that names no file holds pixels or features
 
 
+class Doubt(NamedTuple):
+    """A table that could not be used."""
+
+    problem: str
+    about_images: bool = False  # surely, so that even class folders do not settle it
+    has_groups: bool = False
+
+
 def describing(
     found: Sequence[files.Location], named: Table | None, linker: Linker, reading: Reading
-) -> tuple[list[Link], list[Table]]:
-    """The tables that match the images, and those that do not. The `named` one comes first."""
-    links, unlinked = [], []
-    read = [table for at in found if (table := _read(at, linker, only_groups=bool(named)))]
-    for table in [named, *read] if named else read:
-        chosen = reading.id_column if table is named or table.has(reading.id_column) else ""
-        try:
-            link = linker.link(table, chosen)
-        except UserError:
-            if table is named or columns.groups_in(table, reading):
-                raise
-            if not named and columns.may_hold_labels(table, reading):
-                raise
+) -> tuple[list[Link], list[Doubt]]:
+    """The tables that match the images, the `named` one first, and why others may be meant to."""
+    links, unlinked, doubts = [], [], []
+    if named:
+        links.append(linker.link(named, reading.id_column) or _refused(named, reading, linker))
+    for location in found:
+        name = location.id.rpartition("/")[2]
+        if _NAMED_AS_RESULTS.search(name):
             continue
-        if table is named and not link:
-            raise no_match(table, reading, linker)
+        if not name.lower().endswith(tables.SUFFIXES):
+            doubts.append(Doubt(f"{location.id} may hold labels. Save it as CSV."))
+            continue
+        start = files.read_bytes(location._replace(size=min(location.size, _GLANCE)))
+        text = start.replace(b"\0", b"").decode("latin-1")
+        words = [word.strip() for word in re.split(r'[,;\t"\r\n]+', text)]
+        if text.partition("\n")[0].count(",") > _MOST_COLUMNS and not linker.names(words, False):
+            continue
+        try:
+            table = _read(location, text, linker)
+            if columns.holds_results(table):
+                continue
+            link = linker.link(table, reading.id_column if table.has(reading.id_column) else "")
+        except UserError as error:
+            if linker.names([*words, *text.split()]) or _NAMED_AS_LABELS.search(name):
+                grouped = any(columns.rank(tables.key(word)) is not None for word in words[:100])
+                doubts.append(Doubt(str(error), linker.names(words, False), grouped))
+            continue
         links += [link] if link else []
         unlinked += [] if link else [table]
-    return [*links, *_through_groups(links, unlinked, reading)], unlinked
+    links += list(_through_groups(links, unlinked, reading))
+    for table in (t for t in unlinked if not any(t is link.table for link in links)):
+        sure = bool(table.column("", columns.IDS) and table.column("", columns.LABELS))
+        if columns.may_hold_labels(table, reading) or columns.groups_in(table, reading):
+            doubts.append(Doubt(str(no_match(table, reading, linker)), sure))
+    return links, doubts
+
+
+def _refused(table: Table, reading: Reading, linker: Linker) -> NoReturn:
+    raise no_match(table, reading, linker)
 
 
 def no_match(table: Table, reading: Reading, linker: Linker) -> UserError:
@@ -50,23 +84,16 @@ def no_match(table: Table, reading: Reading, linker: Linker) -> UserError:
     )
 
 
-def _read(location: files.Location, linker: Linker, only_groups: bool) -> Table | None:
-    """None for a model's results, and for what is no table and names no image."""
-    if _NAMED_AS_RESULTS.search(location.id.rpartition("/")[2]):
-        return None
-    start = files.read_bytes(location._replace(size=min(location.size, _GLANCE)))
-    text = start.replace(b"\0", b"").decode("latin-1")
-    words = [word.strip() for word in re.split(r'[,;\t"\r\n]+', text)]
-    if text.partition("\n")[0].count(",") > _MOST_COLUMNS and not linker.names_files(words, False):
-        return None
-    try:
-        table = tables.read(location)
-    except UserError:
-        grouped = any(columns.rank(tables.key(word)) is not None for word in words[:100])
-        if linker.names_files(words) and (grouped or not only_groups):
-            raise
-        return None
-    return None if columns.holds_results(table) else table
+def _read(location: files.Location, start: str, linker: Linker) -> Table:
+    """A bare list of files, such as test_list.txt, is a table of one column."""
+    if re.search(r"[,;\t]", start):
+        return tables.read(location)
+    if re.search(r"\.\w+ +\S", start):
+        raise UserError(f"{location.id} has no commas between its columns. Save it as CSV.")
+    if not linker.names(start.split()[:1], False):
+        return tables.read(location)
+    lines = files.read_bytes(location).decode("utf-8-sig", "replace").split("\n")
+    return Table(location.id, pd.DataFrame({"file": list(filter(None, map(str.strip, lines)))}))
 
 
 def _through_groups(links: list[Link], others: list[Table], reading: Reading) -> Iterator[Link]:

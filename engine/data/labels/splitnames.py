@@ -6,7 +6,7 @@ import re
 UNLABELLED = "unlabelled"  # set aside like a split, but none of the three
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
+    **dict.fromkeys(("valid", "val", "validation", "dev", "tune", "tuning"), "valid"),
     **dict.fromkeys(("test", "testing", "test1"), "test"),
 }
 _KINDS = SPLITS | dict.fromkeys(

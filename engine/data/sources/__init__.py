@@ -11,11 +11,10 @@ from engine.data.labels import annotation, tables
 from engine.data.labels.columns import Reading
 from engine.data.labels.folders import Layout
 from engine.data.labels.linking import Linker
-from engine.data.labels.metadata import no_match
+from engine.data.labels.metadata import CANDIDATES, no_match
 from engine.data.sources import extras, hdf5, shards, tabular
 from engine.errors import UserError
 
-_TABLES = r"\.(csv|tsv)$"
 _OUTSIDE = r"/|\.\./"
 
 
@@ -43,7 +42,7 @@ def find_images(config: Config, found: pd.DataFrame | None = None) -> pd.DataFra
     if "label" in images:
         return images
     why = extras.reasons(images)
-    others = files.named(found, _TABLES)
+    others = files.named(found, CANDIDATES)
     others = others[others["id"] != named.name] if named else others
     index = annotation.annotated(
         images[why == ""].reset_index(drop=True),

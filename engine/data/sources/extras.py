@@ -17,6 +17,8 @@ _WORD = r"(?:masks?|seg|segmentation|gt|labels?|anno|annotations?|superpixels|co
 _MASK_FILE = re.compile(rf"(?:[_ .-]{_WORD}|mask)(?:[_ -]?\d+)?$|^{_WORD}[_ -]")
 _MASK_FOLDER = re.compile(rf"mask|segmentation|annotation|ground.?truth|(^|/){_WORD}(/|$)")
 _ANY_MASK = "mask|seg|gt|label|anno|superpixels|contour|truth"
+_SUFFIXED = r"(.*)([_-][A-Za-z]+)\.\w+$"
+_MOST_MASK_LEVELS = 8
 _IMAGE_WORD = re.compile(r"[_ .-](?:image|img)$|^(?:image|img)[_ -]")
 
 
@@ -27,6 +29,8 @@ def reasons(images: pd.DataFrame) -> np.ndarray:
     found[_copies(images, paths)] = COPIES
     if images["id"].str.contains(_ANY_MASK, case=False).any():
         found[_masks(paths)] = MASKS
+    if images["id"].str.count(_SUFFIXED).any():
+        found[_drawn(images, paths)] = MASKS
     return found
 
 
@@ -49,6 +53,25 @@ def _masks(paths: list[str]) -> list[int]:
         if 2 * sum(plain in partners for _, plain in alike) >= len(alike)
         for position, _ in alike
     ]
+
+
+def _drawn(images: pd.DataFrame, paths: list[str]) -> list[int]:
+    """Files such as 7-d.bmp beside 7.bmp, if a sample of those with their suffix has few levels."""
+    from engine.data.pixels import decode
+
+    stems, by_suffix = {path.rpartition(".")[0] for path in paths}, defaultdict(list)
+    for position, path in enumerate(paths):
+        if (parts := re.match(_SUFFIXED, path)) and parts[1] in stems:
+            by_suffix[parts[2]].append(position)
+
+    def is_flat(location: files.Location) -> bool:
+        try:
+            return len(np.unique(decode.read_raw(location)[::4, ::4])) <= _MOST_MASK_LEVELS
+        except decode.Unreadable:
+            return False
+
+    samples = ((own, files.locations(images.iloc[own[:5]])) for own in by_suffix.values())
+    return [position for own, sample in samples if all(map(is_flat, sample)) for position in own]
 
 
 def _copies(images: pd.DataFrame, paths: list[str]) -> list[int]:
