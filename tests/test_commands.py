@@ -110,7 +110,7 @@ def test_contenders_run_in_their_own_processes_and_a_missing_one_is_shown(tmp_pa
     assert tuple(runner.SUITES) == benchmark.SUITES
     monkeypatch.setitem(processes._PROGRAMS, "keras", ("", ("no_such_package",)))
     timer = bench.Bench("test", tmp_path / "out.json", "", 0, 1, tmp_path, lambda _: None)
-    job = Job("train", timer.material.folder(40).manifest, "dense1", 16)
+    job = Job("train", timer.workloads.folder(40).manifest, "dense1", 16)
     timer.row("tiny", "images_per_second", timer.measure(timer.jobs(job, "pytorch", "keras")))
     stored = json.loads((tmp_path / "out.json").read_text())
     assert stored["rows"][0]["values"]["pytorch"] > 0
@@ -133,3 +133,12 @@ def test_imports_point_one_way():
         for path in (ROOT / "engine" / package).rglob("*.py"):
             for imported in re.findall(r"(?:from|import) engine\.(\w+)", path.read_text()):
                 assert imported == package or depth.get(imported, 99) > own, path
+
+
+@pytest.mark.parametrize("package", ["models", "training", "data/feeds", "classical"])
+def test_lower_layers_take_no_config(package):
+    sources = list((ROOT / "engine" / package).rglob("*.py"))
+    assert sources
+    assert not [
+        path for path in sources if re.search(r"\bConfig\b|engine\.config", path.read_text())
+    ]

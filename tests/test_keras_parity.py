@@ -6,21 +6,20 @@ import numpy as np
 import optax
 import pytest
 from keras.src.legacy.preprocessing.image import apply_affine_transform
+from models import classifier
 
 from engine import Config
 from engine.benchmark.peers import keras_peer
-from engine.data.feeds import augment
-from engine.models import classifier
-from engine.training import optimizers
+from engine.training import augment
+from engine.training.optimizers import Optimizer
 
 
 def test_cnn7_bn_gives_kerass_probabilities():
     rng = np.random.default_rng(0)
     images = rng.integers(256, size=(3, 34, 34, 3), dtype=np.uint8)
     theirs = keras_peer.build("cnn7_bn", images.shape[1:])
-    ours = classifier.build(Config(model="cnn7_bn"), 2, "float32")
-    shapes = jax.eval_shape(lambda: ours.init(jax.random.key(0), images, False))
-    names = sorted(shapes["params"]["network"], key=_position)
+    ours = classifier(Config(model="cnn7_bn", image_size=34))
+    names = sorted(ours.shapes()["params"]["network"], key=_position)
     params, statistics = {}, {}
     for name, layer in zip(names, [x for x in theirs.layers if x.weights], strict=True):
         layer.set_weights([w + rng.uniform(0, 0.5 * (w.ndim == 1), w.shape) for w in layer.weights])
@@ -29,7 +28,7 @@ def test_cnn7_bn_gives_kerass_probabilities():
         if moments:
             statistics[name] = dict(zip(("mean", "var"), moments, strict=True))
     variables = {"params": {"network": params}, "batch_stats": {"network": statistics}}
-    got = jax.jit(classifier.probabilities, static_argnums=(0, 1))(ours, 1, variables, images)
+    got = jax.jit(ours.probabilities, static_argnums=2)(variables, images, 1)
     np.testing.assert_allclose(got[:, 1], theirs(images / 255)[:, 0], rtol=1e-3)
 
 
@@ -48,7 +47,7 @@ def _position(name):
 def test_optimizers_take_kerass_steps(name, theirs):
     scales = np.float32([1, 1e-3, 1e-6])  # the small ones show where epsilon sits
     gradients = np.random.default_rng(0).standard_normal((5, 3), np.float32) * scales
-    ours, theirs = optimizers.build(Config(optimizer=name)), theirs()
+    ours, theirs = Config(optimizer=name).part(Optimizer).build(bool), theirs()
     weights, variable = np.ones(3, np.float32), keras.Variable(np.ones(3, np.float32))
     state = ours.init(weights)
     for gradient in gradients:

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from models import classifier
 from playwright.sync_api import sync_playwright
 from samples import class_folders, tiny, tiny_flags, weights
 
 import engine
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import Scored
-from engine.models import classifier, introspection
+from engine.models import introspection
 from engine.reports import pages
 from engine.workflows import publish
 from engine.workflows.inspect import inspect
@@ -100,8 +101,8 @@ def test_grad_cam_points_at_the_evidence():
 
     image = np.zeros((8, 8, 3), np.uint8)
     image[2, 5, 0] = image[6, 1, 1] = 255
-    model = classifier.Classifier(RedDetector())
-    variables = model.init(jax.random.key(0), image[None], False)
+    model = classifier(engine.Config(image_size=8), module=RedDetector())
+    variables = model.init(jax.random.key(0), image[None])
     heat, maps = introspection.explain(model, variables, image, 1)
     assert np.argwhere(heat).tolist() == [[2, 5]]
     assert list(maps) == ["Conv_0"]

@@ -11,6 +11,7 @@ from samples import SIDE, class_folders, tiny
 
 import engine
 from engine import UserError
+from engine.models.preprocessing import Pictures
 from engine.training import devices
 
 
@@ -55,7 +56,7 @@ def test_a_large_request_scores_each_image_as_a_small_one_does(run, monkeypatch)
     model = engine.load(run.path)
     arrays = np.random.default_rng(0).integers(256, size=(1111, SIDE, SIDE, 3), dtype=np.uint8)
     expected = model.predict(arrays)["p_tumour"]
-    monkeypatch.setattr(devices, "scoring_batch", lambda shape: 2)
+    monkeypatch.setattr(Pictures, "scoring_batch", lambda *_: 2)
     assert devices.batches_per_call(len(arrays) // (2 * jax.device_count())) > 1
     np.testing.assert_allclose(model.predict(arrays)["p_tumour"], expected, atol=1e-5)
 

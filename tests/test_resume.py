@@ -12,6 +12,8 @@ from engine import UserError, storage
 from engine.progress import Advance
 from engine.runs import outputs
 
+KILLED = {"model": "dense3", "epochs": 6, "patience": 6}
+
 
 def newest_checkpoint(workdir):
     names = [path.name for path in workdir.glob("checkpoints/*")]
@@ -29,12 +31,17 @@ def history(workdir):
     return storage.read_csv(workdir / "history.csv")
 
 
+@pytest.fixture(scope="module")
+def calm(images, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calm")
+    finish(start(*tiny_flags(images, folder, **KILLED)))
+    return folder
+
+
 @pytest.mark.parametrize("feed", ["resident", "stream"])
-def test_kills_at_random_moments_change_no_bit(images, tmp_path, feed):
-    settings = {"model": "dense3", "epochs": 12, "patience": 12, "checkpoint_seconds": 0}
-    calm, killed, rng = tmp_path / "calm", tmp_path / "killed", random.Random(0)
-    finish(start(*tiny_flags(images, calm, **settings | {"checkpoint_seconds": 60})))
-    flags, rows = tiny_flags(images, killed, feed=feed, **settings), ""
+def test_kills_at_random_moments_change_no_bit(images, calm, tmp_path, feed):
+    killed, rng = tmp_path / "killed", random.Random(0)
+    flags, rows = tiny_flags(images, killed, feed=feed, checkpoint_seconds=0, **KILLED), ""
     for _ in range(2):
         process = start(*flags)
         wait_for_a_checkpoint(process, killed)

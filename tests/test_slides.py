@@ -8,7 +8,7 @@ from samples import SIDE, class_folders, save, tiny
 
 import engine
 from engine import Config, UserError
-from engine.benchmark.material import Material
+from engine.benchmark.workloads import Workloads
 from engine.data import files
 from engine.data.pixels import slides
 
@@ -144,7 +144,7 @@ def test_the_highest_tile_needs_a_class_to_be_highest_in(tmp_path):
 
 
 def test_the_benchmarks_jpeg_pyramid_has_tissue_in_its_disc(images, tmp_path):
-    path = Material(str(images), tmp_path).slide(4096)
+    path = Workloads(str(images), tmp_path).slide(4096)
     slide = slides.Slide(
         files.of_file(path, path.name), Config(microns_per_pixel=0.972).part(slides.Tiling)
     )

@@ -1,36 +1,59 @@
 import re
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from models import classifier, drawn
+from scipy.special import log_softmax
 
-from engine import Config
+from engine.config import AUGMENTATION, Config, names_in
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch
 from engine.data.inputs import InMemory
-from engine.models import classifier
-from engine.training import devices, optimizers, start, step
+from engine.models import kernels
+from engine.models.layers import Dropout, Mode
+from engine.training import devices, initial_weights, optimizers, scoring, step
 
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 
 
-def prepared(count, dtype="float32", lanes=16, side=16, **settings):
-    """The step over `count` devices, its first state, and a batch that is easy to learn."""
-    config = start.sized(Config(image_size=side, schedule="constant", **settings), 100)
-    labels = np.arange(lanes, dtype=np.int32) % 2
-    images = np.random.default_rng(0).integers(150, size=(lanes, side, side, 3), dtype=np.uint8)
-    images[labels == 1, ..., 0] += 80
-    method = step.Method.of(classifier.build(config, 2, dtype), config)
-    variables = start.fresh_variables(method, config, InMemory(images), np.arange(lanes))
-    sharding = devices.by_lane(lanes, count)
+class Attending(nn.Module):
+    """A user's model with all that could depend on the devices."""
+
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Conv(8, (8, 8), 8, name="stage0_patches")(x).reshape(len(x), 4, 8)
+        x = nn.BatchNorm(name="stage0_norm")(x, not train)
+        x = x + nn.MultiHeadDotProductAttention(2, dropout_rate=0.5, deterministic=not train)(
+            x, mask=jnp.tri(4, dtype=bool)
+        )
+        x = nn.Dropout(0.2, deterministic=not train)(x)
+        return nn.Dense(1, name="output")(x.mean(1))
+
+
+def planned(dtype="float32", module=None, **settings):
+    config = Config(**{"image_size": 16, "schedule": "constant"} | settings)
+    return step.Step(classifier(config, 2, dtype, module), config.part(step.Learning))
+
+
+def prepared(count, learning_rate=0, weights=(1,) * 16, **settings):
+    """The step over `count` devices, its first state, and a batch of bars and blocks."""
+    plan, rng, labels = planned(**settings), np.random.default_rng(0), np.arange(16) % 2
+    side = plan.model.preprocessing.image_size
+    images = np.stack([drawn(rng, ("bars", "blocks")[label], side) for label in labels])
+    variables = initial_weights.fresh(plan, 0, InMemory(images), np.arange(16))
+    sharding = devices.by_lane(16, count)
     assert sharding.mesh.size == count
-    state = step.initial_state(method, variables, config, 100)
-    batch = jax.device_put(Batch(images, labels, np.ones(lanes, np.float32)), sharding)
-    return (
-        step.trainer(method, sharding),
-        jax.device_put(state, devices.everywhere(sharding)),
-        batch,
-    )
+    rate = learning_rate or optimizers.USUAL_RATES[plan.learning.descent.optimizer]
+    state = jax.device_put(plan.first_state(variables, 0, rate, 100), devices.everywhere(sharding))
+    batch = jax.device_put(Batch(images, labels, np.float32(weights)), sharding)
+    return step.trainer(plan, sharding), state, batch
+
+
+def flat(variables):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(variables)])
 
 
 def losses(trainer, state, batch, steps):
@@ -42,30 +65,136 @@ def losses(trainer, state, batch, steps):
     return np.diff(totals) / len(batch.labels)
 
 
-def test_one_and_four_devices_give_the_same_losses():
+@pytest.mark.parametrize(
+    "network", [{"model": "cnn7_bn", "flips": "dihedral"}, {"module": Attending()}]
+)
+def test_one_and_four_devices_take_the_same_step(network):
     """With BatchNorm, dropout and augmentation, each of which could depend on the devices."""
-    settings = {"model": "cnn7_bn", "optimizer": "sgd", "learning_rate": 1e-4, "flips": "dihedral"}
-    one, four = (losses(*prepared(count, **settings), 3) for count in (1, 4))
-    np.testing.assert_allclose(one, four, rtol=2e-3)
+    moves = []
+    for count in (1, 4):
+        trainer, state, batch = prepared(count, optimizer="sgd", **network)
+        before = flat(state.variables)
+        moves.append(flat(trainer(state, batch).variables) - before)
+    np.testing.assert_allclose(*moves, atol=2e-3 * np.abs(moves[0]).max())
+
+
+def test_attention_drops_other_weights_for_each_example_and_keeps_its_mask():
+    class Seeing(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            attention = nn.MultiHeadDotProductAttention(1, dropout_rate=0.5)
+            return attention(x, mask=jnp.eye(16, dtype=bool), deterministic=not train)[:, :, 0]
+
+    model = classifier(Config(), 16, module=Seeing())
+    x = np.full((2, 16, 4), 255)
+    variables, keys = model.init(jax.random.key(0), x), jax.random.split(jax.random.key(0))
+    kept = model.apply(variables, x, Mode(keys=keys)) / model.apply(variables, x)
+    assert set(np.round(kept, 3).ravel().tolist()) == {0, 2}
+    assert (np.round(kept[0]) != np.round(kept[1])).any()
+
+
+def test_dropout_differs_by_step_and_seed_and_keeps_the_mean():
+    trainer, state, batch = prepared(1, 1e-30, optimizer="sgd", module=Attending())
+    other = jax.tree.map(jnp.copy, state._replace(seed=state.seed + 1))
+    assert len({*losses(trainer, state, batch, 2), *losses(trainer, other, batch, 1)}) == 3
+    keys = jax.random.split(jax.random.key(0))
+    dropped = Dropout(0.25).apply({}, np.ones((2, 5000)), Mode(keys=keys))
+    assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.02)
+    assert dropped.mean() == pytest.approx(1, abs=0.03)
+
+
+def test_a_step_descends_the_weighted_smoothed_loss_at_the_scheduled_rate():
+    weights = np.arange(16) / 8
+    settings = {"optimizer": "sgd", "label_smoothing": 0.2, "schedule": "linear"}
+    trainer, state, batch = prepared(2, 3, weights, model="dense1", **settings)
+    model, labels = planned(model="dense1").model, np.asarray(batch.labels)
+    logits = np.asarray(model.apply(jax.device_get(state.variables), np.asarray(batch.inputs)))
+    wanted, logs = 0.1 + 0.8 * np.eye(2)[labels], log_softmax(logits, 1)
+    state = trainer(state, batch)
+    totals = [-(wanted * logs).sum(1), np.ones(16), logits.argmax(1) == labels] @ weights
+    np.testing.assert_allclose(state.totals, totals, rtol=1e-5)
+    gradient = (np.exp(logs) - wanted)[:, 1] @ weights / 16
+    rate = 3 * 0.5 / 10  # half a step into ten of warming up
+    bias = state.variables["params"]["network"]["output"]["bias"]
+    np.testing.assert_allclose(bias, -rate * gradient, rtol=1e-4)
+
+
+def test_the_step_sees_augmented_pictures():
+    plain, flipped = (
+        losses(*prepared(1, model="dense1", optimizer="sgd", flips=flips), 1)
+        for flips in ("none", "both")
+    )
+    assert abs(plain - flipped) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("network", "moved"),
+    [
+        ({"model": "jet", "width": 4, "stages": 2}, {"stage1_conv1", "stage1_bn1", "output"}),
+        ({"module": Attending()}, {"MultiHeadDotProductAttention_0", "output"}),
+    ],
+)
+def test_frozen_stages_keep_their_weights_and_statistics(network, moved):
+    trainer, state, batch = prepared(1, optimizer="sgd", pretrained="any", freeze=1, **network)
+    before = jax.tree.map(np.array, state.variables)
+    after = trainer(trainer(state, batch), batch).variables
+    differs = jax.tree.leaves_with_path(jax.tree.map(lambda a, b: (a != b).any(), before, after))
+    assert {path[2].key for path, changed in differs if changed} == moved
 
 
 @pytest.mark.parametrize("optimizer", optimizers.USUAL_RATES)
 def test_every_optimizer_learns(optimizer):
-    first, *_, last = losses(*prepared(1, model="dense3", optimizer=optimizer), 80)
+    first, *_, last = losses(*prepared(1, module=Attending(), optimizer=optimizer), 200)
     assert last < first / 2
 
 
-def test_the_bfloat16_step_learns_and_lowers_for_cuda():
-    trainer, state, batch = prepared(1, "bfloat16", width=8, stages=2, stain=0.05)
-    lowered = trainer.trace(state, batch).lower(lowering_platforms=("cuda",)).as_text()
-    assert re.search(r"stablehlo\.convolution.*bf16", lowered)
+def test_muon_orthogonalises_hidden_kernels_and_leaves_the_output_layer_to_adam():
+    optimizer = planned(model="dense1", weight_decay=0).optimizer
+    weights = {name: {"kernel": np.zeros((2, 2), np.float32)} for name in ("hidden", "output")}
+    gradients = jax.tree.map(lambda _: np.float32([[1, 0.01], [0.01, 1]]), weights)
+    moves, _ = jax.jit(optimizer.update)(gradients, optimizer.init(weights), weights)
+    corners = {name: move["kernel"][0, 1] / move["kernel"][0, 0] for name, move in moves.items()}
+    assert corners == pytest.approx({"hidden": 0, "output": 1}, abs=0.05)
+
+
+@pytest.mark.parametrize("network", [{"width": 8, "stages": 2}, {"module": Attending()}])
+def test_bfloat16_convolves_in_bfloat16_over_float32_weights_and_learns(network):
+    trainer, state, batch = prepared(1, 0.01, dtype="bfloat16", optimizer="adam", **network)
+    lines = trainer.lower(state, batch).as_text().splitlines()
+    assert {"f32" in line for line in lines if "stablehlo.convolution" in line} == {False}
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.variables)} == {"float32"}
-    first, *_, last = losses(trainer, state, batch, 40)
+    first, *_, last = losses(trainer, state, batch, 100)
     assert last < first / 2
+
+
+def test_no_trick_of_the_cpus_reaches_a_gpus_programs(monkeypatch):
+    settings = {"width": 8, "stages": 2, "stain": 0.1, "optimizer": "sgd"}
+    _, state, batch = prepared(1, **settings)
+    plan, sharding = planned(**settings), batch.labels.sharding
+
+    def tricks():
+        train, score = step.trainer.__wrapped__, scoring.scorer.__wrapped__
+        traced = [
+            train(plan, sharding).trace(state, batch),
+            score(plan.model, 2, sharding).trace(state.variables, batch.inputs),
+        ]
+        text = "".join(t.lower(lowering_platforms=("cuda",)).as_text() for t in traced)
+        return {"optimization_barrier" in text, "48x48xf32" in text}  # 16 pixels of three colours
+
+    assert tricks() == {True}
+    monkeypatch.setattr(kernels, "for_devices", lambda _: kernels.PORTABLE)
+    assert tricks() == {False}
+    assert not kernels.PORTABLE.compiler_options
+
+
+def test_runs_share_a_step_unless_it_computes_something_else():
+    same = {"seed": 1, "epochs": 3, "views": 4, "patience": 2, "learning_rate": 1, "width": 8}
+    assert planned(model="dense1", **same) == planned(model="dense1")
+    assert set(names_in(AUGMENTATION)) <= vars(Config().part(step.Learning).augmentation).keys()
 
 
 def test_eight_devices_exchange_statistics_and_gradients_but_no_images():
-    trainer, state, batch = prepared(8, model="cnn7_bn", optimizer="adam", side=96)
+    trainer, state, batch = prepared(8, model="cnn7_bn", optimizer="adam", image_size=96)
     lines = trainer.lower(state, batch).compile().as_text().splitlines()
     found = [match for line in lines if (match := re.search("=(.*)" + COLLECTIVE, line))]
     assert {match[2] for match in found} == {"all-reduce"}
@@ -84,14 +213,15 @@ def test_eight_devices_exchange_statistics_and_gradients_but_no_images():
 @pytest.mark.parametrize(
     ("name", "rates"),
     [
-        ("constant", [1, 1, 1, 1]),
-        ("linear", [0.5, 1, 0.5, 0]),
-        ("cosine", [0.5, 1, 0.5, 0]),
-        ("step", [1, 1, 0.1, 0.1]),
+        ("constant", [1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 2 / 3, 0.5, 0]),
+        ("cosine", [0.5, 1, 0.75, 0.5, 0]),
+        ("step", [1, 1, 1, 0.1, 0.1]),
     ],
 )
 def test_schedules(name, rates):
-    got = [optimizers.schedule(name, np.float32(at)) for at in (0.05, 0.1, 0.55, 1)]
+    optimizer = Config(schedule=name).part(optimizers.Optimizer)
+    got = [optimizer.share(np.float32(at)) for at in (0.05, 0.1, 0.4, 0.55, 1)]
     np.testing.assert_allclose(got, rates, atol=1e-6)
 
 

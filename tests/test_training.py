@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from models import SHAPES, shape_folders
 from samples import ROOT, SIDE, class_folders, contents, picture, tiny, tiny_flags, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -37,13 +38,24 @@ def test_tensorboard_reads_the_history(run):
     np.testing.assert_allclose([event.value for event in events], wanted, rtol=1e-6)
 
 
-def test_the_default_network_learns_three_classes(tmp_path):
-    data = class_folders(tmp_path / "data", {"x": 30, "y": 30, "z": 30})
-    config = engine.configure("images", data=data, workdir=tmp_path / "run", report=False)
-    run = engine.train(config.replace(image_size=SIDE, jitter=2, width=8, epochs=8, profile=True))
-    assert run.metrics["accuracy"] > 0.9
-    assert list(run.predictions())[-3:] == ["p_x", "p_y", "p_z"]
-    assert list((run.path / "tensorboard").rglob("*.xplane.pb"))
+def test_the_pcam_recipe_learns_classes_that_differ_only_in_shape(tmp_path):
+    data = shape_folders(tmp_path / "data", SHAPES, 100)
+    small = {"image_size": SIDE, "width": 8, "stages": 2, "batch_size": 22, "epochs": 12}
+    config = engine.configure("pcam", data=data, workdir=tmp_path / "run", report=False, **small)
+    run = engine.train(config.replace(learning_rate=0.02, profile=True))
+    table = run.predictions()
+    assert (table["prediction"] == table["label"]).mean() == run.metrics["accuracy"] > 0.9
+    assert list(table)[-3:] == ["p_bars", "p_blocks", "p_rings"]
+    (trace,) = (run.path / "tensorboard").rglob("*.xplane.pb")
+    assert b"PjitFunction" in trace.read_bytes()
+
+
+@pytest.mark.parametrize("patience", [0, 9])
+def test_stored_predictions_are_of_the_kept_weights_and_all_views(images, tmp_path, patience):
+    run = engine.train(tiny(images, tmp_path, model="dense1", views=2, patience=patience))
+    stored = run.predictions()
+    again = engine.load(tmp_path).predict([images / name for name in stored["id"]])
+    np.testing.assert_allclose(stored["p_tumour"], again["p_tumour"], atol=1e-6)
 
 
 def test_the_second_epoch_compiles_nothing(images, tmp_path):
@@ -121,13 +133,14 @@ def test_fine_tuning_on_new_classes_leaves_frozen_stages_alone(run, tmp_path):
     assert after["output"]["bias"].shape == (3,)
 
 
-def test_the_documented_config_file_with_its_own_model(images, tmp_path, cli):
+def test_the_documented_config_file_with_its_own_model(tmp_path, cli):
+    images = shape_folders(tmp_path / "data", ["blocks", "rings"], 100)
     (code,) = re.findall(
         r"```python\n(# mine.py.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S
     )
     (tmp_path / "mine.py").write_text(code)
     config, workdir = f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run"
-    cli(config, workdir, f"--data={images}", "--image_size=16", "--batch_size=8", "--epochs=6")
+    cli(config, workdir, f"--data={images}", "--image_size=16", "--batch_size=22", "--epochs=15")
     assert "Name its file again" in cli("evaluate", workdir, status=2).err
     assert json.loads(cli("evaluate", workdir, config, "--noreport").out)["auc"] > 0.9
 

@@ -20,7 +20,7 @@ _VIEWS = 4  # for our recipes and the ResNet alike
 
 
 def time_to_accuracy(bench: Bench) -> None:
-    index = bench.material.index
+    index = bench.workloads.index
     index = index[index["split"].isin(["train", "valid"])]
     if not bench.data or index["split"].nunique() < 2 or (index["kind"] != "file").any():
         raise UserError(
@@ -34,12 +34,12 @@ def time_to_accuracy(bench: Bench) -> None:
     fine_tune = Job("fine_tune", manifest, "resnet18", batch_size=64, views=_VIEWS)
     peers = {
         "Keras cnn7_bn, early stopping": ("keras", Job("train", manifest, epochs=10, patience=3)),
-        "PyTorch ResNet-18, 1 epoch": ("pytorch", dataclasses.replace(fine_tune, epochs=1)),
-        "PyTorch ResNet-18, 3 epochs": ("pytorch", dataclasses.replace(fine_tune, epochs=3)),
+        "PyTorch ResNet-18, 1 epoch": ("pytorch", fine_tune._replace(epochs=1)),
+        "PyTorch ResNet-18, 3 epochs": ("pytorch", fine_tune._replace(epochs=3)),
     }
     for title, (contender, job) in peers.items():
-        identity = [contender, dataclasses.asdict(dataclasses.replace(job, manifest=data_key))]
-        result = processes.remembered(identity, functools.partial(bench.job, contender, job))
+        identity = [contender, job._replace(manifest=data_key)]
+        result = processes.remembered(identity, functools.partial(bench.job, job, contender))
         for figure in ("auc", "seconds"):
             bench.row(title, figure, {contender: result})
     for recipe in _RECIPES:

@@ -4,18 +4,18 @@ import functools
 import json
 import statistics
 import tempfile
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine import storage
 from engine.benchmark import processes
-from engine.benchmark.job import Job, Result
-from engine.benchmark.material import Folder, Material
+from engine.benchmark.job import RATE, Job, Result
+from engine.benchmark.workloads import Workloads
 from engine.progress import Note, Progress
 
-Contenders = Mapping[str, Callable[[], Result]]
+Contenders = dict[str, Any]  # by name, a function that runs it once and gives its Result
+Results = dict[str, Result]
 
 
 @dataclass
@@ -30,41 +30,32 @@ class Bench:
     rows: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.material, self.cache = Material(self.data, self.scratch), self.fresh()
+        self.workloads, self.cache = Workloads(self.data, self.scratch), self.fresh()
 
     def fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def job(self, contender: str, job: Job, cold: bool = False) -> Result:
+    def job(self, job: Job, contender: str = "patchjet", cold: bool = False) -> Result:
         return processes.run_job(contender, job, self.fresh() if cold else self.cache)
 
-    def jobs(self, job: Job, *contenders: str) -> dict[str, Callable[[], Result]]:
-        return {name: functools.partial(self.job, name, job) for name in contenders}
+    def jobs(self, job: Job, *contenders: str, cold: bool = False) -> Contenders:
+        return {name: functools.partial(self.job, job, name, cold) for name in contenders}
 
     def command(self, *arguments: str, cold: bool = False, status: int = 0) -> Result:
-        result = processes.run_command(
-            list(arguments), self.fresh() if cold else self.cache, status
-        )
+        """patchjet's command line, as a user calls it."""
+        cache = self.fresh() if cold else self.cache
+        result = processes.run_python(["-m", "engine", *arguments], cache, status)
         return {name: result[name] for name in ("seconds", "peak_gb")}
 
-    def train(
-        self, data: Folder | str, *flags: str, cold: bool = False, run: Path | None = None
-    ) -> Result:
+    def train(self, data: str, *flags: str, cold: bool = False, run: Path | None = None) -> Result:
         """A training command in a new folder, with its last epoch's speed and its scores."""
         run = run or self.fresh()
-        path = data if isinstance(data, str) else data.path
-        result = self.command(
-            f"--data={path}", f"--workdir={run}", "--report=false", *flags, cold=cold
-        )
-        scores = json.loads((run / "metrics.json").read_text())
-        return result | {
-            "images_per_second": storage.read_csv(run / "history.csv")["images_per_second"].iloc[
-                -1
-            ],
-            "auc": scores["auc"],
-        }
+        flags = f"--data={data}", f"--workdir={run}", "--report=false", *flags
+        result, history = self.command(*flags, cold=cold), storage.read_csv(run / "history.csv")
+        auc = json.loads((run / "metrics.json").read_text())["auc"]
+        return result | {RATE: history[RATE].iloc[-1], "auc": auc}
 
-    def measure(self, contenders: Contenders, repeats: int = 0) -> dict[str, Result]:
+    def measure(self, contenders: Contenders, repeats: int = 0) -> Results:
         """Medians of alternating runs, so that a slow minute of the machine hits all alike."""
         runs: dict[str, list[Result]] = {name: [] for name in contenders}
         for _ in range(repeats or self.repeats):
@@ -77,15 +68,13 @@ class Bench:
             for name, results in runs.items()
         }
 
-    def row(
-        self, title: str, figure: str, results: dict[str, Result], compared: bool = True
-    ) -> None:
+    def row(self, title: str, figure: str, results: Results, compared: bool = True) -> None:
         """Records `figure` of each contender. The first is ours; the rest are peers or floors."""
         values = {name: result.get(figure, "missing") for name, result in results.items()}
         ours, *others = values.values()
         peers = [value for value in others if value != "missing"]
         row: dict[str, Any] = {"title": title, "figure": figure, "values": values, "runs": results}
-        if compared and peers and figure in ("seconds", "images_per_second"):
+        if compared and peers and figure in ("seconds", RATE):
             row["speedup"] = min(peers) / ours if figure == "seconds" else ours / max(peers)
         self.rows.append(row)
         about = {"suite": self.suite, "data": self.data or "synthetic", "repeats": self.repeats}
@@ -98,9 +87,8 @@ def line(row: dict[str, Any]) -> str:
         if value == "missing":
             return f"{name} missing"
         peak = row["runs"][name].get("peak_gb")
-        return f"{name} {value:,.{0 if value >= 1000 else 4}{'f' if value >= 1000 else 'g'}}" + (
-            f" ({peak:.1f} GB)" if peak else ""
-        )
+        number = f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+        return f"{name} {number} ({peak:.1f} GB)" if peak else f"{name} {number}"
 
     figures = ", ".join(shown(name, value) for name, value in row["values"].items())
     speedup = f"; {row['speedup']:.2f}x" if "speedup" in row else ""

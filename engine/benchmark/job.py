@@ -5,14 +5,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Result = dict[str, Any]
+RATE = "images_per_second"
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     task: str
     manifest: str = ""  # CSV with path, label (0 or 1) and split
     model: str = "cnn7_bn"
@@ -23,12 +22,16 @@ class Job:
     optimizer: str = "adam"
     patience: int = 0
     views: int = 1
-    augmentation: dict[str, Any] = field(default_factory=dict)  # ImageDataGenerator's arguments
+    augmentation: dict[str, Any] | None = None  # ImageDataGenerator's arguments
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.image_size, self.image_size, self.channels
 
 
 def serve(**tasks: Callable[[Job], Result]) -> None:
     """Run the job given as the first argument, and write its result as the last line."""
-    job = Job(**json.loads(sys.argv[1]))
+    job = Job(*json.loads(sys.argv[1]))
     sys.stdout.write("\n" + json.dumps(tasks[job.task](job)) + "\n")
 
 
@@ -44,4 +47,4 @@ def step_rate(run_steps: Callable[[int], object], batch_size: int) -> Result:
     seconds(8)  # lets the heap grow to its size
     steps = max(2, round(3 / seconds(2)))  # about a second and a half
     burst = statistics.median(seconds(steps) for _ in range(3))
-    return {"images_per_second": steps * batch_size / burst}
+    return {RATE: steps * batch_size / burst}

@@ -1,15 +1,16 @@
 """patchjet's side of the measurements that no command makes. `manifest` is --data, or a run."""
 
+import functools
 import os
 import time
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 import psutil
 
 from engine import host, parallel
-from engine.benchmark.job import Job, Result, serve, step_rate
+from engine.benchmark.job import RATE, Job, Result, serve, step_rate
 from engine.config import Config
 from engine.data import dataset, files, sources
 from engine.data.feeds import feeds
@@ -17,10 +18,13 @@ from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.inputs import InMemory
 from engine.data.pixels import decode
 from engine.data.pixels.cache import Decoding
-from engine.models import classifier
+from engine.models.classifier import Classifier
+from engine.models.network import Architecture
+from engine.models.preprocessing import Pictures
 from engine.progress import Advance, EpochEnded, Event, quiet
-from engine.training import devices, start
-from engine.training import step as steps
+from engine.targets import OneClass
+from engine.training import devices, initial_weights
+from engine.training.step import Learning, Step, trainer
 from engine.workflows import recipes
 from engine.workflows.model import load
 from engine.workflows.train import train
@@ -29,83 +33,64 @@ _WINDOW_SECONDS = 12
 
 
 def _random_images(job: Job, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(
-        256, size=(count, job.image_size, job.image_size, job.channels), dtype=np.uint8
-    )
+    return np.random.default_rng(0).integers(256, size=(count, *job.shape), dtype=np.uint8)
 
 
-def _trainer(job: Job, precision: str, most_devices: int | None = None) -> tuple[Any, Any, Batch]:
-    """The compiled step, a state and a batch."""
-    config = Config(
-        model=job.model,
-        image_size=job.image_size,
-        optimizer=job.optimizer,
-        learning_rate=1e-3,
-        schedule="constant",
-        precision=precision,
-    )
-    method = steps.Method.of(classifier.build(config, 2, devices.compute_type(config)), config)
+def _steps(job: Job, precision: str, most_devices: int | None = None) -> Callable[[int], float]:
+    """run(n), which takes n more steps on one batch, and gives the sum of all losses so far."""
+    config = Config(model=job.model, image_size=job.image_size, channels=job.channels)
+    config = config.replace(optimizer=job.optimizer, schedule="constant")
+    network, dtype = config.part(Architecture).network(1), devices.compute_type(precision)
+    model = Classifier(config.part(Pictures), network, OneClass(("0", "1")), dtype)
+    step = Step(model, config.part(Learning))
     images, rows = _random_images(job, job.batch_size), np.arange(job.batch_size, dtype=np.int32)
-    state = steps.initial_state(
-        method, start.fresh_variables(method, config, InMemory(images), rows), config, 1
-    )
     sharding = devices.by_lane(job.batch_size, most_devices)
     batch = jax.device_put(Batch(images, rows % 2, np.ones(len(rows), np.float32)), sharding)
-    return (
-        steps.trainer(method, sharding),
-        jax.device_put(state, devices.everywhere(sharding)),
-        batch,
-    )
+    state = step.first_state(initial_weights.fresh(step, 0, InMemory(images), rows), 0, 1e-3, 1)
+    state, train = jax.device_put(state, devices.everywhere(sharding)), trainer(step, sharding)
 
-
-def step(job: Job, most_devices: int | None = None) -> Result:
-    trainer, state, batch = _trainer(job, "auto", most_devices)
-
-    def run(count: int) -> None:
+    def run(count: int) -> float:
         nonlocal state
         for chunk in parallel.chunks(range(count), devices.most_queued_steps()):  # as the loop does
             for _ in chunk:
-                state = trainer(state, batch)
+                state = train(state, batch)
             jax.block_until_ready(state)
+        return float(np.array(state.totals)[0])
 
-    return step_rate(run, job.batch_size)
+    return run
 
 
 def precision(job: Job) -> Result:
     """How far the first step's loss in bfloat16 is from that in float32."""
-    losses = []
-    for kind in ("float32", "bfloat16"):
-        trainer, state, batch = _trainer(job, kind)
-        losses.append(float(trainer(state, batch).totals[0]))
-    return {"relative_difference": abs(losses[1] / losses[0] - 1)}
+    exact, rounded = (_steps(job, kind)(1) for kind in ("float32", "bfloat16"))
+    return {"relative_difference": abs(rounded / exact - 1)}
 
 
 def floors(job: Job) -> Result:
     """What the machine can do: matrix products, memory traffic, transfers, and decoding."""
     sharding = devices.by_lane(jax.device_count())
     count, side = sharding.mesh.size, 1024 if jax.default_backend() == "cpu" else 8192
-    matrices = jax.device_put(np.ones((count, side, side), np.float32), sharding).astype(
-        devices.compute_type(Config())
-    )
+    matrices = jax.device_put(np.ones((count, side, side), devices.compute_type("auto")), sharding)
     long = jax.device_put(np.ones((count, 2**26), np.float32), sharding)
     block = _random_images(job, 1024 * count)
-
-    def rate(work: Any, amount: int) -> float:
-        def run(times: int) -> None:
-            for _ in range(times):
-                jax.block_until_ready(work())
-
-        return step_rate(run, amount)["images_per_second"]
-
+    send = functools.partial(jax.device_put, device=sharding, may_alias=False)
     product, double = jax.jit(lambda m: m @ m), jax.jit(lambda x: 2 * x)
     return {
-        "gflops": rate(lambda: product(matrices), 2 * count * side**3) / 1e9,
-        "memory_gb_per_second": rate(lambda: double(long), 2 * long.nbytes) / 1e9,
-        "transferred_per_second": rate(
-            lambda: jax.device_put(block, sharding, may_alias=False), len(block)
-        ),
+        "gflops": _rate(lambda: product(matrices), 2 * count * side**3) / 1e9,
+        "memory_gb_per_second": _rate(lambda: double(long), 2 * long.nbytes) / 1e9,
+        "transferred_per_second": _rate(lambda: send(block), len(block)),
         "decoded_per_second": _decoding_rate(job, _files(job)),
     }
+
+
+def _rate(work: Callable[[], object], amount: int) -> float:
+    """`amount` per second, if each call of `work` does that much."""
+
+    def run(times: int) -> None:
+        for _ in range(times):
+            jax.block_until_ready(work())
+
+    return step_rate(run, amount)[RATE]
 
 
 def _files(job: Job) -> list[files.Location]:
@@ -115,8 +100,7 @@ def _files(job: Job) -> list[files.Location]:
 def _decoding_rate(job: Job, found: list[files.Location]) -> float:
     """On one core, of files that are in memory."""
     sample, form = found[:256], decode.PixelFormat(job.image_size, job.channels, "area", 0)
-    rate = step_rate(lambda n: sum(len(decode.decode(sample, form)) for _ in range(n)), len(sample))
-    return rate["images_per_second"]
+    return _rate(lambda: decode.decode(sample, form), len(sample))
 
 
 def read(job: Job) -> Result:
@@ -129,33 +113,31 @@ def read(job: Job) -> Result:
     found, started = _files(job), time.perf_counter()
     sum(parallel.in_processes(fetch, parallel.chunks(found, 256)))
     rate = len(found) / (time.perf_counter() - started)
-    return {"images_per_second": rate, "decoded_per_second": _decoding_rate(job, found)}
+    return {RATE: rate, "decoded_per_second": _decoding_rate(job, found)}
+
+
+def _surveyed(job: Job, keep_pixels: bool) -> dataset.Dataset:
+    config = recipes.configure("pcam", data=job.manifest)
+    return dataset.survey(recipes.find(config), config.part(Decoding), keep_pixels, quiet)
 
 
 def index(job: Job) -> Result:
     """Listing, labelling and decoding into the cache."""
-    config, started = recipes.configure("pcam", data=job.manifest), time.perf_counter()
-    data = dataset.survey(recipes.find(config), config.part(Decoding), True, quiet)
-    return {"images_per_second": len(data.index) / (time.perf_counter() - started)}
+    started = time.perf_counter()
+    return {RATE: len(_surveyed(job, True).index) / (time.perf_counter() - started)}
 
 
 def load_only(job: Job) -> Result:
     """The stream feed with no model behind it."""
-    config = recipes.configure("pcam", data=job.manifest)
-    data = dataset.survey(recipes.find(config), config.part(Decoding), False, quiet)
+    data, sharding = _surveyed(job, False), devices.by_lane(job.batch_size)
     rows = data.index["first"].to_numpy()
     lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN)
-    feed = feeds.StreamFeed(
-        data.inputs,
-        Batch(rows, 0 * rows, np.ones(len(rows))),
-        lanes,
-        devices.by_lane(job.batch_size),
-    )
+    feed = feeds.StreamFeed(data.inputs, Batch(rows, 0 * rows, np.ones(len(rows))), lanes, sharding)
     for epoch in range(job.epochs):
         started = time.perf_counter()
         for batch in feed.batches(0, epoch):
             batch.inputs.block_until_ready()
-    return {"images_per_second": len(rows) / (time.perf_counter() - started)}
+    return {RATE: len(rows) / (time.perf_counter() - started)}
 
 
 class _Enough(Exception):
@@ -176,38 +158,23 @@ def _watched(job: Job, feed: str, whole: bool) -> Result:
                 raise _Enough
 
     folder = os.path.join(os.environ["XDG_CACHE_HOME"], f"run{time.time_ns()}")
-    settings = {
-        "model": job.model,
-        "batch_size": job.batch_size,
-        "epochs": job.epochs,
-        "balanced_subset": 0,
-        "patience": 0,
-    }
+    config = recipes.configure("pcam:reference", data=job.manifest, workdir=folder, feed=feed)
+    config = config.replace(model=job.model, batch_size=job.batch_size, epochs=job.epochs)
     try:
-        train(
-            recipes.configure(
-                "pcam:reference",
-                data=job.manifest,
-                workdir=folder,
-                feed=feed,
-                report=False,
-                **settings,
-            ),
-            watch,
-        )
+        train(config.replace(balanced_subset=0, patience=0, report=False), watch)
     except _Enough:
         memory.append(psutil.Process().memory_info().rss / 1e9)
     (since, before), (until, after) = marks[(len(marks) - 1) // 3], marks[-1]
     return {
         "first_step_seconds": marks[0][0] - psutil.Process().create_time(),
-        "images_per_second": (after - before) / max(until - since, 1e-9),
+        RATE: (after - before) / max(until - since, 1e-9),
         "growth_gb": memory[-1] - memory[0],
     }
 
 
 def arrays(job: Job) -> Result:
     model, images = load(job.manifest), _random_images(job, job.batch_size)
-    return step_rate(lambda count: [model.predict(images) for _ in range(count)], len(images))
+    return {RATE: _rate(lambda: model.predict(images), len(images))}
 
 
 def slide(job: Job) -> Result:
@@ -221,23 +188,23 @@ def slide(job: Job) -> Result:
 
     started = time.perf_counter()
     model.predict(os.path.join(os.path.dirname(job.manifest), "slide.tiff"), watch)
-    return {"images_per_second": counted[0] / (time.perf_counter() - started)}
+    return {RATE: counted[0] / (time.perf_counter() - started)}
 
 
 if __name__ == "__main__":
     host.collect_rarely()  # as the command line does
     devices.prepare()
     serve(
-        step=step,
-        step_on_one_device=lambda job: step(job, 1),
         precision=precision,
         floors=floors,
         index=index,
         read=read,
+        arrays=arrays,
+        slide=slide,
+        step=lambda job: step_rate(_steps(job, "auto"), job.batch_size),
+        step_on_one_device=lambda job: step_rate(_steps(job, "auto", 1), job.batch_size),
         load=load_only,
         resident=lambda job: _watched(job, "resident", whole=False),
         stream=lambda job: _watched(job, "stream", whole=False),
         stream_epochs=lambda job: _watched(job, "stream", whole=True),
-        arrays=arrays,
-        slide=slide,
     )

@@ -1,7 +1,6 @@
 """Running one contender in its own process, and what it cost."""
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -74,17 +73,12 @@ def run_python(arguments: list[str], cache: Path, status: int = 0) -> Result:
         return {"seconds": seconds, "peak_gb": peak / 1e9, "output": output.read()}
 
 
-def run_command(arguments: list[str], cache: Path, status: int = 0) -> Result:
-    """patchjet's command line, as a user calls it."""
-    return run_python(["-m", "engine", *arguments], cache, status)
-
-
 def run_job(contender: str, job: Job, cache: Path) -> Result:
     program, needs = _PROGRAMS[contender]
     for package in needs:
         if importlib.util.find_spec(package) is None:
             return {"missing": f"{package} is not installed"}
-    result = run_python(["-m", program, json.dumps(dataclasses.asdict(job))], cache)
+    result = run_python(["-m", program, json.dumps(job)], cache)
     return json.loads(result.pop("output").splitlines()[-1]) | result
 
 

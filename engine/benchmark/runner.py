@@ -7,7 +7,6 @@ from typing import Any
 from engine import host
 from engine.benchmark import accuracy, gpu, inference, scale, training
 from engine.benchmark.bench import Bench
-from engine.progress import Progress
 
 SUITES = {
     "train": training.reference,
@@ -21,16 +20,9 @@ SUITES = {
 }
 
 
-def run(
-    suite: str,
-    output: Path,
-    data: str,
-    examples: int,
-    repeats: int,
-    cache_dir: str,
-    progress: Progress,
-) -> list[dict[str, Any]]:
+def run(suite: str, cache_dir: str, **options: Any) -> list[dict[str, Any]]:
+    """The suite's rows. `options` are the other fields of `Bench`."""
     with tempfile.TemporaryDirectory(dir=host.cache_folder(cache_dir, "benchmark")) as scratch:
-        bench = Bench(suite, output, data, examples, max(repeats, 1), Path(scratch), progress)
+        bench = Bench(suite, scratch=Path(scratch), **options)
         SUITES[suite](bench)
     return bench.rows

@@ -34,9 +34,8 @@ def pyramid(image: np.ndarray) -> np.ndarray:
         lost = np.atleast_3d(level - cv2.pyrUp(smaller, dstsize=level.shape[1::-1]))
         detail += [np.abs(lost).mean((0, 1)), lost.std((0, 1))]
         level = smaller
-    return np.concatenate(
-        [*detail, cv2.resize(level, (4, 4), interpolation=cv2.INTER_AREA).ravel()]
-    )
+    coarsest = cv2.resize(level, (4, 4), interpolation=cv2.INTER_AREA)
+    return np.concatenate([*detail, coarsest.ravel()])
 
 
 def edges(image: np.ndarray) -> np.ndarray:
@@ -48,14 +47,8 @@ def edges(image: np.ndarray) -> np.ndarray:
     blocks = cv2.blur(np.dstack([doubled.real, doubled.imag, np.abs(doubled)]), (9, 9))
     coherence = np.hypot(blocks[..., 0], blocks[..., 1]) / (blocks[..., 2] + 1)
     densities = [cv2.Canny(grey, low, 2 * low).mean() / 255 for low in (50, 150, 300)]
-    return np.array(
-        [
-            *densities,
-            *np.percentile(strength, [25, 50, 90]) / 255,
-            coherence.mean(),
-            coherence.std(),
-        ]
-    )
+    strengths = np.percentile(strength, [25, 50, 90]) / 255
+    return np.array([*densities, *strengths, coherence.mean(), coherence.std()])
 
 
 def histogram(image: np.ndarray) -> np.ndarray:
@@ -75,47 +68,31 @@ def haralick(image: np.ndarray) -> np.ndarray:
     levels = np.arange(16)
     gap, centred = np.abs(levels[:, None] - levels), levels - joint[0].sum(1) @ levels
     variance = joint[0].sum(1) @ centred**2 + 1e-6
-    weights = (
-        gap**2,
-        gap,
-        1 / (1 + gap**2),
-        np.outer(centred, centred) / variance,
-        joint,
-        -np.log(joint + 1e-12),
-    )
+    correlation, surprise = np.outer(centred, centred) / variance, -np.log(joint + 1e-12)
+    weights = gap**2, gap, 1 / (1 + gap**2), correlation, joint, surprise
     return np.concatenate([(joint * weight).sum((1, 2)) for weight in weights])
 
 
 def tissue(image: np.ndarray) -> np.ndarray:
     """Nuclei, stroma and lumen by k-means: shares, and the count, area and roundness of blobs."""
     colours = cv2.cvtColor(image, cv2.COLOR_RGB2Lab).reshape(-1, 3).astype(np.float32)
-    by_lightness = np.digitize(colours[:, 0], np.percentile(colours[:, 0], [25, 80])).astype(
-        np.int32
-    )
+    first = np.digitize(colours[:, :1], np.percentile(colours[:, 0], [25, 80])).astype(np.int32)
     stop = (cv2.TERM_CRITERIA_MAX_ITER, 6, 0.0)
-    _, kinds, centres = cv2.kmeans(
-        colours, 3, by_lightness[:, None], stop, 1, cv2.KMEANS_USE_INITIAL_LABELS
-    )
+    _, kinds, centres = cv2.kmeans(colours, 3, first, stop, 1, cv2.KMEANS_USE_INITIAL_LABELS)
     order = np.argsort(centres[:, 0])
     nuclei, stroma, lumen = ((kinds == kind).reshape(image.shape[:2]) for kind in order)
     shares = [nuclei.mean(), stroma.mean(), lumen.mean()]
-    return np.concatenate(
-        [shares, centres[order].ravel() / 255, _blobs(nuclei, 3), _blobs(lumen, 20)]
-    )
+    return np.r_[shares, centres[order].ravel() / 255, _blobs(nuclei, 3), _blobs(lumen, 20)]
 
 
 def _blobs(mask: np.ndarray, smallest: int) -> np.ndarray:
     contours, _ = cv2.findContours(mask.astype(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)
-    sizes = np.array([(cv2.contourArea(c), cv2.arcLength(c, True)) for c in contours]).reshape(
-        -1, 2
-    )
+    sizes = np.reshape([(cv2.contourArea(c), cv2.arcLength(c, True)) for c in contours], (-1, 2))
     area, perimeter = sizes[sizes[:, 0] >= smallest].T
     if not len(area):
         return np.zeros(5)
-    roundness = 4 * np.pi * area / perimeter**2
-    return np.array(
-        [len(area), np.log(area).mean(), np.log(area).std(), roundness.mean(), roundness.std()]
-    )
+    size, roundness = np.log(area), 4 * np.pi * area / perimeter**2
+    return np.array([len(area), size.mean(), size.std(), roundness.mean(), roundness.std()])
 
 
 def templates(image: np.ndarray) -> np.ndarray:

@@ -18,7 +18,6 @@ from sklearn import (
     svm,
     tree,
 )
-from sklearn.compose import ColumnTransformer
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_approximation import Nystroem
@@ -46,24 +45,16 @@ def probabilities(
     held_out: Mapping[str, np.ndarray],
 ) -> np.ndarray:
     """[held-out rows, classes]. The mappings hold [rows, features] by family."""
-    bounds = np.cumsum([0, *(training[name].shape[1] for name in choice.features)])
-    families = ColumnTransformer(
-        [
-            (
-                name,
-                ClassLikeness(_LEARNED[name]) if name in _LEARNED else "passthrough",
-                slice(start, stop),
-            )
-            for name, start, stop in zip(choice.features, bounds[:-1], bounds[1:], strict=True)
-        ]
-    )
-    rows, unseen = (
-        np.hstack([part[name] for name in choice.features]) for part in (training, held_out)
-    )
-    rows, unseen = families.fit_transform(rows, labels), families.transform(unseen)
-    spanned = np.linalg.matrix_rank(
-        preprocessing.StandardScaler().fit_transform(rows[:: 1 + len(rows) // 500])
-    )
+
+    def part(name: str) -> tuple[np.ndarray, np.ndarray]:
+        if name not in _LEARNED:
+            return training[name], held_out[name]
+        likeness = ClassLikeness(_LEARNED[name]).fit(training[name], labels)
+        return likeness.transform(training[name]), likeness.transform(held_out[name])
+
+    rows, unseen = map(np.hstack, zip(*map(part, choice.features), strict=True))
+    sample = rows[:: 1 + len(rows) // 500]
+    spanned = np.linalg.matrix_rank(preprocessing.StandardScaler().fit_transform(sample))
     if not spanned:
         raise UserError(f"{'+'.join(choice.features)} is the same for every example.")
     components = min(choice.components, int(spanned))
@@ -83,55 +74,31 @@ def probabilities(
 
 
 def _reduction(name: str, components: int, large: bool, seed: int) -> list[Any]:
-    scale = preprocessing.StandardScaler
+    scale, ranker = preprocessing.StandardScaler, linear_model.RidgeClassifier(alpha=10)
     pca = decomposition.PCA(components, random_state=seed)
-    match name:
-        case "pca":
-            return [scale(), pca]
-        case "kernel_pca" if large:
-            return [scale(), Nystroem(n_components=1000, random_state=seed), pca, scale()]
-        case "kernel_pca":
-            return [
-                scale(),
-                decomposition.KernelPCA(components, kernel="rbf", random_state=seed),
-                scale(),
-            ]
-        case "ica":
-            return [scale(), pca, decomposition.FastICA(random_state=seed)]
-        case "nmf":
-            return [
-                preprocessing.MinMaxScaler(clip=True),
-                decomposition.NMF(components, random_state=seed),
-                scale(),
-            ]
-        case "fisher":
-            return [scale(), LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.2), scale()]
-        case "rfe":
-            ranker = linear_model.RidgeClassifier(alpha=10)
-            return [
-                scale(),
-                feature_selection.RFE(ranker, n_features_to_select=components, step=0.1),
-            ]
-    return [scale()]
+    nmf = decomposition.NMF(components, random_state=seed)
+    exact = decomposition.KernelPCA(components, kernel="rbf", random_state=seed)
+    kernel_pca = [Nystroem(n_components=1000, random_state=seed), pca] if large else [exact]
+    return {
+        "pca": [scale(), pca],
+        "kernel_pca": [scale(), *kernel_pca, scale()],
+        "ica": [scale(), pca, decomposition.FastICA(random_state=seed)],
+        "nmf": [preprocessing.MinMaxScaler(clip=True), nmf, scale()],
+        "fisher": [scale(), LinearDiscriminantAnalysis(solver="eigen", shrinkage=0.2), scale()],
+        "rfe": [scale(), feature_selection.RFE(ranker, n_features_to_select=components, step=0.1)],
+    }.get(name, [scale()])
 
 
 def _classifier(name: str, rows: int, large: bool, seed: int) -> list[Any]:
-    if name == "svm" and large:
-        return [
-            Nystroem(n_components=1000, random_state=seed),
-            linear_model.RidgeClassifier(alpha=0.1),
-        ]
-    return [
-        {
-            "gmm": MixturePerClass(random_state=seed),
-            "knn": neighbors.KNeighborsClassifier(min(9, rows)),
-            "naive_bayes": naive_bayes.GaussianNB(),
-            "cart": tree.DecisionTreeClassifier(min_samples_leaf=5, random_state=seed),
-            "boosting": ensemble.HistGradientBoostingClassifier(
-                min_samples_leaf=10, early_stopping=False, random_state=seed
-            ),
-            "svm": svm.SVC(C=3),
-            "logistic": linear_model.LogisticRegression(C=0.1, max_iter=500),
-            "mlp": neural_network.MLPClassifier((32,), alpha=0.1, random_state=seed),
-        }[name]
-    ]
+    approximate = Nystroem(n_components=1000, random_state=seed)
+    boosting = ensemble.HistGradientBoostingClassifier
+    return {
+        "gmm": [MixturePerClass(random_state=seed)],
+        "knn": [neighbors.KNeighborsClassifier(min(9, rows))],
+        "naive_bayes": [naive_bayes.GaussianNB()],
+        "cart": [tree.DecisionTreeClassifier(min_samples_leaf=5, random_state=seed)],
+        "boosting": [boosting(min_samples_leaf=10, early_stopping=False, random_state=seed)],
+        "svm": [approximate, linear_model.RidgeClassifier(alpha=0.1)] if large else [svm.SVC(C=3)],
+        "logistic": [linear_model.LogisticRegression(C=0.1, max_iter=500)],
+        "mlp": [neural_network.MLPClassifier((32,), alpha=0.1, random_state=seed)],
+    }[name]

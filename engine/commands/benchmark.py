@@ -29,13 +29,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
     from engine.commands.terminal import Terminal
 
     with Terminal() as terminal:
-        rows = runner.run(
-            options.suite,
-            output,
-            options.data,
-            options.examples,
-            options.repeats,
-            settings.get("cache_dir", ""),
-            terminal,
-        )
+        options.output, options.repeats = output, max(options.repeats, 1)
+        cache_dir = settings.get("cache_dir", "")
+        rows = runner.run(cache_dir=cache_dir, progress=terminal, **vars(options))
     print("\n".join(map(bench.line, rows)))

@@ -1,1 +1,1 @@
-"""Flax networks, and the convolution and pooling they share."""
+"""Networks, their preprocessing, and the kernels that they run on."""

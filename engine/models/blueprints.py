@@ -1,6 +1,7 @@
 """The reference networks as plain data, so that Flax, Keras and PyTorch build the same ones."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -45,23 +46,15 @@ class Flatten:
 Layer = Conv | Dense | Dropout | Pool | Norm | Flatten
 
 
-def _layers(*layers: Layer) -> tuple[Layer, ...]:
-    return layers
-
-
 def _cnn7(*norm: Norm) -> tuple[Layer, ...]:
-    return (
-        _layers(Conv(32, size=7, stride=2), *norm, Pool())
-        + _layers(Conv(64), Conv(64), Conv(64), Conv(64), *norm, Pool())
-        + _layers(Conv(128), Conv(128), *norm, Pool())
-        + _layers(Flatten(), *norm)
-        + _layers(Dense(128), *norm, Dropout(0.5))
-        + _layers(Dense(64), *norm, Dropout(0.5))
-    )
+    blocks = [Conv(32, size=7, stride=2)], [Conv(64)] * 4, [Conv(128)] * 2
+    stages: list[Any] = [layer for block in blocks for layer in (*block, *norm, Pool())]
+    dense: list[Any] = [x for units in (128, 64) for x in (Dense(units), *norm, Dropout(0.5))]
+    return (*stages, Flatten(), *norm, *dense)
 
 
 def _cnn2_64(*dropout: Dropout) -> tuple[Layer, ...]:
-    stage = _layers(Conv(64, padding="VALID"), Pool(), *dropout)
+    stage: tuple[Layer, ...] = Conv(64, padding="VALID"), Pool(), *dropout
     return (*stage, *stage, Flatten(), Dense(32), Dense(12), *dropout, Dense(8))
 
 

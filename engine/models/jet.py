@@ -3,11 +3,13 @@
 It starts on whitened blocks of 2x2 pixels, so that no layer runs at full resolution.
 """
 
+from dataclasses import dataclass
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from engine.models import layers, primitives
+from engine.models import layers
 
 _BLOCK = 2
 _VARIANCE_FLOOR = 5e-4  # keeps JPEG noise, in the directions of least variance, from growing
@@ -18,8 +20,9 @@ class Whiten(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        height, width = (side // _BLOCK * _BLOCK for side in x.shape[1:3])
-        blocks = primitives.space_to_depth(x[:, :height, :width], _BLOCK)
+        count, rows, columns = x.shape[0], x.shape[1] // _BLOCK, x.shape[2] // _BLOCK
+        blocks = x[:, : rows * _BLOCK, : columns * _BLOCK].reshape(count, rows, _BLOCK, columns, -1)
+        blocks = blocks.swapaxes(2, 3).reshape(count, rows, columns, -1)
         fitted = self.variable(layers.FITTED, "whitening", _fit_whitening, blocks).value
         centred = (blocks - fitted["mean"][None, None, None]).astype(x.dtype)
         return centred @ fitted["matrix"].astype(x.dtype)
@@ -35,26 +38,28 @@ def _fit_whitening(blocks: Array) -> dict[str, Array]:
     return {"mean": mean, "matrix": jnp.matmul(axes * gains[None], axes.T, precision="highest")}
 
 
-class Jet(nn.Module):
+@dataclass(frozen=True)
+class Jet:
     width: int
     stages: int
-    outputs: int
 
-    @nn.compact
-    def __call__(self, x: Array, train: bool) -> Array:
-        def conv(x: Array, name: str, filters: int, pool: bool = False) -> Array:
-            x = layers.Conv(filters, name=name.format("conv"))(x)
+    def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
+        def conv(x: Array, suffix: str, filters: int, pool: bool = False) -> Array:
+            x = layers.Conv(filters, name=f"stage{number}_conv{suffix}")(x, mode)
             # Pooling first leaves a quarter of the values to BatchNorm and ReLU.
-            x = primitives.max_pool(x) if pool and min(x.shape[1:3]) > 1 else x
-            return nn.relu(layers.Norm(not train, name=name.format("bn"))(x))
+            x = mode.kernels.max_pool(x) if pool and min(x.shape[1:3]) > 1 else x
+            return nn.relu(layers.Norm(name=f"stage{number}_bn{suffix}")(x, mode))
 
-        x = conv(Whiten(name="stage0_whiten")(x), "stage0_{}", self.width)
-        for stage in range(1, self.stages):
-            x = conv(x, f"stage{stage}_{{}}1", 2 * stage * self.width, pool=True)
-        if self.stages == 4:
-            x += conv(x, "stage3_{}2", x.shape[3])
-        x = layers.Features(name="features")(x)
-        # A label may be of the whole image, of its centre (PCam's is), or of one small spot.
-        rows, columns = (slice(side // 3, side - side // 3) for side in x.shape[1:3])
-        pooled = [x.mean((1, 2)), x[:, rows, columns].mean((1, 2)), x.max((1, 2))]
-        return layers.output_layer(self.outputs)(jnp.concatenate(pooled, 1))
+        if number == 0:
+            x = conv(Whiten(name="stage0_whiten")(x), "", self.width)
+        else:
+            x = conv(x, "1", 2 * number * self.width, pool=True)
+        if number == 3:
+            x += conv(x, "2", x.shape[3])
+        return layers.FeatureMap()(x) if number == self.stages - 1 else x
+
+
+def whole_centre_and_peak(x: Array) -> Array:
+    """A label may be of the whole image, of its centre (PCam's is), or of one small spot."""
+    rows, columns = (slice(side // 3, side - side // 3) for side in x.shape[1:3])
+    return jnp.concatenate([x.mean((1, 2)), x[:, rows, columns].mean((1, 2)), x.max((1, 2))], 1)

@@ -1,26 +1,45 @@
 """The layers that the networks share. Weights are float32; arithmetic follows the input."""
 
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from engine.models import primitives
+from engine.models.kernels import PORTABLE
+from engine.models.kernels.portable import Kernels, Margins
 
 FITTED = "fitted"  # variables computed once, from the training sample that `init` is given
+
+
+class Mode(NamedTuple):
+    """How a network is run."""
+
+    kernels: Kernels = PORTABLE
+    keys: Array | None = None  # [N]: in training each example has its own, on whichever device
+    axis: str | None = None  # of the devices that share the batch
+    frozen: int = 0  # stages, from the present one on, that learn nothing
+
+
+SCORE = Mode()  # on any platform
 
 
 class Conv(nn.Module):
     filters: int
     size: int = 3
     stride: int = 1
-    padding: str | primitives.Margins = "SAME"
+    padding: str | Margins = "SAME"
     use_bias: bool = False
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, mode: Mode) -> Array:
         shape = (self.size, self.size, x.shape[3], self.filters)
         kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape)
-        y = primitives.convolve(x, kernel.astype(x.dtype), self.stride, self.padding)
+        y = mode.kernels.convolve(x, kernel.astype(x.dtype), self.stride, self.padding)
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.filters,))
             y += bias.astype(x.dtype)[None, None, None]
@@ -28,46 +47,56 @@ class Conv(nn.Module):
 
 
 class Norm(nn.Module):
-    """BatchNorm over the last axis.
+    """BatchNorm over the last axis, with the statistics of all devices.
 
     It ends as one multiply-add per value, which XLA folds into the neighbouring operation.
     """
 
-    use_running_average: bool
     momentum: float = 0.9
     epsilon: float = 1e-5
-    axis_name: str | None = None
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, mode: Mode) -> Array:
         width = x.shape[-1]
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, width)
         running_variance = self.variable("batch_stats", "var", jnp.ones, width)
         mean, variance = running_mean.value, running_variance.value
-        if not self.use_running_average:
+        if mode.keys is not None and not mode.frozen:
             values = x.astype(jnp.float32).reshape(-1, x.shape[-1])
             moments = jnp.stack([values.mean(0), (values * values).mean(0)])
-            moments = lax.optimization_barrier(moments)
-            mean, square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
+            mean, square = lax.pmean(mode.kernels.settled(moments), mode.axis)
             variance = jnp.maximum(square - mean * mean, 0)
             running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
             running_variance.value += (1 - self.momentum) * (variance - running_variance.value)
         gain = self.param("scale", nn.initializers.ones, (width,))
         gain *= lax.rsqrt(variance + self.epsilon)
         offset = self.param("bias", nn.initializers.zeros, (width,)) - mean * gain
-        # Without the barrier XLA would redo this for every value.
-        gain, offset = lax.optimization_barrier((gain, offset))
+        gain, offset = mode.kernels.settled((gain, offset))  # or they are redone for every value
         y = x * jnp.broadcast_to(gain, x.shape) + jnp.broadcast_to(offset, x.shape)
         return y.astype(x.dtype)
 
 
-class Features(nn.Module):
-    """Marks a network's last spatial activations, where Grad-CAM is taken."""
+class Dropout(nn.Module):
+    rate: float
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        def drop(key: Array, x: Array) -> Array:
+            kept = jax.random.bernoulli(key, 1 - self.rate, x.shape)
+            return jnp.where(kept, x / (1 - self.rate), 0)
+
+        return x if mode.keys is None else by_example(drop, self, mode.keys, x)
+
+
+def by_example(draw: Callable[..., Array], layer: nn.Module, keys: Array, *arrays: Array) -> Array:
+    """`draw(key, *arrays)` on each example's rows alone, with a key for it and for `layer`."""
+    salt = np.uint32(zlib.crc32("/".join(layer.path).encode()))
+    rows = (x.reshape(len(keys), -1, *x.shape[1:]) for x in arrays)
+    drawn = jax.vmap(lambda key, *own: draw(jax.random.fold_in(key, salt), *own))(keys, *rows)
+    return lax.collapse(drawn, 0, 2)
+
+
+class FeatureMap(nn.Module):
+    """A backbone passes its last spatial activations through this, and Grad-CAM is taken there."""
 
     def __call__(self, x: Array) -> Array:
         return x
-
-
-def output_layer(outputs: int) -> nn.Dense:
-    """Zeros, so that a new head does not disturb pretrained weights with random gradients."""
-    return nn.Dense(outputs, kernel_init=nn.initializers.zeros, name="output")

@@ -1,6 +1,7 @@
 """ResNet-18 and ResNet-50, and their ImageNet weights from timm."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,43 +11,45 @@ from flax import traverse_util
 from jax import Array
 
 from engine.errors import UserError
-from engine.models import layers, primitives
+from engine.models import layers
 
 DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}
 _IMAGENET_MEAN = np.array([[[[0.485, 0.456, 0.406]]]], np.float32)
 _IMAGENET_DEVIATION = np.array([[[[0.229, 0.224, 0.225]]]], np.float32)
 
 
-class ResNet(nn.Module):
+@dataclass(frozen=True)
+class ResNet:
     variant: str
-    stages: int
-    outputs: int
+    stages: int  # with the stem
 
-    @nn.compact
-    def __call__(self, x: Array, train: bool) -> Array:
+    def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
         def conv(x: Array, name: str, filters: int, size: int, stride: int = 1) -> Array:
             margins = ((size // 2, size // 2),) * 2
-            x = layers.Conv(filters, size, stride, margins, name=name.format("conv"))(x)
-            return layers.Norm(not train, name=name.format("bn"))(x)
+            x = layers.Conv(filters, size, stride, margins, name=name.format("conv"))(x, mode)
+            return layers.Norm(name=name.format("bn"))(x, mode)
 
-        x = ((x - _IMAGENET_MEAN) / _IMAGENET_DEVIATION).astype(x.dtype)  # grey becomes three
-        x = nn.relu(primitives.overlapping_max_pool(conv(x, "stage0_{}1", 64, 7, 2)))
-        for stage, depth in enumerate(DEPTHS[self.variant][: self.stages], 1):
-            width = 32 << stage
-            for block in range(depth):
-                name, stride = f"stage{stage}_{block}_{{}}", 2 if stage > 1 and block == 0 else 1
-                if self.variant == "resnet18":
-                    y = nn.relu(conv(x, name + "1", width, 3, stride))
-                    y = conv(y, name + "2", width, 3)
-                else:
-                    y = nn.relu(conv(x, name + "1", width, 1))
-                    y = nn.relu(conv(y, name + "2", width, 3, stride))
-                    y = conv(y, name + "3", 4 * width, 1)
-                if y.shape != x.shape:
-                    x = conv(x, name + "_shortcut", y.shape[3], 1, stride)
-                x = nn.relu(x + y)
-        x = layers.Features(name="features")(x)
-        return layers.output_layer(self.outputs)(x.mean((1, 2)))
+        if number == 0:
+            x = ((x - _IMAGENET_MEAN) / _IMAGENET_DEVIATION).astype(x.dtype)  # grey becomes three
+            return nn.relu(mode.kernels.overlapping_max_pool(conv(x, "stage0_{}1", 64, 7, 2)))
+        width = 32 << number
+        for block in range(DEPTHS[self.variant][number - 1]):
+            name, stride = f"stage{number}_{block}_{{}}", 2 if number > 1 and block == 0 else 1
+            if self.variant == "resnet18":
+                y = nn.relu(conv(x, name + "1", width, 3, stride))
+                y = conv(y, name + "2", width, 3)
+            else:
+                y = nn.relu(conv(x, name + "1", width, 1))
+                y = nn.relu(conv(y, name + "2", width, 3, stride))
+                y = conv(y, name + "3", 4 * width, 1)
+            if y.shape != x.shape:
+                x = conv(x, name + "_shortcut", y.shape[3], 1, stride)
+            x = nn.relu(x + y)
+        return layers.FeatureMap()(x) if number == self.stages - 1 else x
+
+
+def average(x: Array) -> Array:
+    return x.mean((1, 2))
 
 
 def imagenet_file(variant: str) -> Path:
@@ -76,9 +79,8 @@ def read_timm(path: Path) -> dict[str, Any]:
     variables = {}
     for key, tensor in tensors.items():
         module, _, role = key.rpartition(".")
-        module = module.replace("downsample.0", "conv_shortcut").replace(
-            "downsample.1", "bn_shortcut"
-        )
+        module = module.replace("downsample.0", "conv_shortcut")
+        module = module.replace("downsample.1", "bn_shortcut")
         module = re.sub(r"^(conv1|bn1)$", r"layer0.\1", module).replace("fc", "output")
         module = module.replace("layer", "stage").replace(".", "_")
         if role in ("running_mean", "running_var"):

@@ -1,38 +1,44 @@
-"""A blueprint as a Flax network, initialised as Keras does it."""
+"""A blueprint as a backbone, initialised as Keras does it. Each pooling ends a stage."""
+
+from dataclasses import dataclass
 
 import flax.linen as nn
 from jax import Array
 
 from engine.models import blueprints as plan
-from engine.models import layers, primitives
+from engine.models import layers
+
+GLOROT = nn.initializers.glorot_uniform()
 
 
-class Sequential(nn.Module):
+@dataclass(frozen=True)
+class Sequential:
     blueprint: tuple[plan.Layer, ...]
-    outputs: int
 
-    @nn.compact
-    def __call__(self, x: Array, train: bool) -> Array:
-        glorot, stage = nn.initializers.glorot_uniform(), 0
+    @property
+    def stages(self) -> int:
+        return self.blueprint.count(plan.Pool()) + 1
+
+    def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
         for position, layer in enumerate(self.blueprint):
-            name = f"stage{stage}_{type(layer).__name__.lower()}{position}"
+            if self.blueprint[:position].count(plan.Pool()) != number:
+                continue
+            name = f"stage{number}_{type(layer).__name__.lower()}{position}"
             match layer:
                 case plan.Conv(filters, size, stride, padding):
-                    x = layers.Conv(filters, size, stride, padding, True, name=name)(x)
+                    x = layers.Conv(filters, size, stride, padding, True, name=name)(x, mode)
                     if self.blueprint[position + 1] == plan.Pool():
-                        x = primitives.max_pool(x)  # the same result, with a quarter of the ReLUs
+                        x = mode.kernels.max_pool(x)  # the same, with a quarter of the ReLUs
                     x = nn.relu(x)
                 case plan.Dense(units, activation):
-                    dense = nn.Dense(units, kernel_init=glorot, dtype=x.dtype, name=name)
+                    dense = nn.Dense(units, kernel_init=GLOROT, dtype=x.dtype, name=name)
                     x = getattr(nn, activation)(dense(x))
                 case plan.Dropout(rate):
-                    x = nn.Dropout(rate, deterministic=not train, name=name)(x)
+                    x = layers.Dropout(rate, name=name)(x, mode)
                 case plan.Norm(momentum, epsilon):
-                    x = layers.Norm(not train, momentum, epsilon, name=name)(x)
-                case plan.Pool():
-                    if not isinstance(self.blueprint[position - 1], plan.Conv):
-                        x = primitives.max_pool(x)
-                    stage += 1
+                    x = layers.Norm(momentum, epsilon, name=name)(x, mode)
+                case plan.Pool() if not isinstance(self.blueprint[position - 1], plan.Conv):
+                    x = mode.kernels.max_pool(x)
                 case plan.Flatten():
-                    x = layers.Features(name="features")(x).reshape(len(x), -1)
-        return nn.Dense(self.outputs, kernel_init=glorot, name="output")(x)
+                    x = layers.FeatureMap()(x).reshape(x.shape[0], -1)
+        return x

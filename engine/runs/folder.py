@@ -18,6 +18,7 @@ from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import DESCRIPTION, Scored
 from engine.runs import formats
+from engine.targets import OneClass
 
 
 def _versions() -> dict[str, str]:
@@ -53,7 +54,8 @@ class Run:
 
     @property
     def decision(self) -> Decision:
-        return Decision(tuple(self.classes), self.positive_class, self.metrics.get("threshold"))
+        targets = OneClass(tuple(self.classes))
+        return targets.decision(self.positive_class, self.metrics.get("threshold"))
 
     @property
     def verdict(self) -> str:

@@ -1,1 +1,1 @@
-"""The state, the step and the loop around it."""
+"""Devices, the step, and the one loop that trains every model."""

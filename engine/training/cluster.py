@@ -1,5 +1,6 @@
 """One job over several processes."""
 
+import functools
 import os
 import re
 import zlib
@@ -8,40 +9,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from engine.config import Config
 from engine.errors import PatchjetError, UserError, some
 
-_HEARTBEAT_SECONDS = 30  # after which the others end, when one process has died
+# After this timeout the others end, when one process has died.
+_connect = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=30)
 
 
-def join(config: Config) -> None:
+def join(coordinator: str, processes: int, process_id: int) -> None:
     """Connects to the job's other processes, if flags, srun or mpirun say that there are any."""
     if jax.distributed.is_initialized():
         return
     os.environ.setdefault("GLOG_minloglevel", "2")
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    if config.coordinator:
-        jax.distributed.initialize(
-            config.coordinator,
-            config.num_processes,
-            config.process_id,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=config.coordinator,  # rather than every interface
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
-    elif int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > 1 and "PRTE_LAUNCHED" in os.environ:
-        jax.distributed.initialize(
-            os.environ.get("JAX_COORDINATOR_ADDRESS") or _where_mpirun_is(),
-            int(os.environ["OMPI_COMM_WORLD_SIZE"]),
-            int(os.environ["OMPI_COMM_WORLD_RANK"]),
-            int(os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]),
-            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
-        )
+    ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
+    if coordinator:
+        connect = functools.partial(_connect, coordinator, processes, process_id)
+        # It listens on that address alone, rather than on every interface.
+        connect(cluster_detection_method="deactivate", coordinator_bind_address=coordinator)
+    elif ranks > 1 and "PRTE_LAUNCHED" in os.environ:
+        address = os.environ.get("JAX_COORDINATOR_ADDRESS") or _where_mpirun_is()
+        rank, local = (int(os.environ[f"OMPI_COMM_WORLD_{n}"]) for n in ("RANK", "LOCAL_RANK"))
+        _connect(address, ranks, rank, local)
     # SLURM_NTASKS is also set in a batch script that starts just one process, without srun.
-    elif (
-        max(int(os.environ.get(n, 1)) for n in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")) > 1
-    ):
-        jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+    elif ranks > 1 or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        _connect()
 
 
 def _where_mpirun_is() -> str:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import glob
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from engine import host
-from engine.config import Config
 from engine.errors import UserError
+from engine.models import kernels
 from engine.progress import Note, Progress
 
 AXIS = "devices"
@@ -54,16 +55,11 @@ def mention_idle_gpu(progress: Progress) -> None:
 def by_lane(batch_size: int, most_devices: int | None = None) -> NamedSharding:
     """Splits the first axis over as many devices as divide the batch."""
     devices = jax.devices()
-    if jax.process_count() > 1:
-        if batch_size % len(devices):
-            raise UserError(f"--batch_size must be a multiple of the job's {len(devices)} devices.")
-        return over(tuple(devices))
-    count = max(n for n in range(1, len(devices[:most_devices]) + 1) if batch_size % n == 0)
-    return over(tuple(devices[:count]))
-
-
-@functools.cache
-def over(devices: tuple[Any, ...]) -> NamedSharding:
+    if jax.process_count() == 1:
+        count = max(n for n in range(1, len(devices[:most_devices]) + 1) if batch_size % n == 0)
+        devices = devices[:count]
+    elif batch_size % len(devices):
+        raise UserError(f"--batch_size must be a multiple of the job's {len(devices)} devices.")
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), jax.P(AXIS))
 
 
@@ -71,9 +67,17 @@ def everywhere(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, jax.P())
 
 
-def compute_type(config: Config) -> str:
-    if config.precision != "auto":
-        return config.precision
+def compiled(work: Callable[..., Any], sharding: NamedSharding, result: Any, **options: Any) -> Any:
+    """jit of `work(kernels, shared, own lanes)` on each device. It does any summing by hand."""
+    on, given = kernels.for_devices(sharding), (jax.P(), sharding.spec)
+    each = jax.shard_map(in_specs=given, out_specs=result, mesh=sharding.mesh, check_vma=False)
+    program = each(functools.partial(work, on))
+    return jax.jit(program, compiler_options=on.compiler_options, **options)
+
+
+def compute_type(precision: str) -> str:
+    if precision != "auto":
+        return precision
     capability = getattr(jax.local_devices()[0], "compute_capability", "0")
     return "bfloat16" if float(capability) >= 8 else "float32"  # older GPUs only emulate it
 
@@ -81,14 +85,6 @@ def compute_type(config: Config) -> str:
 def most_queued_steps() -> int:
     """With a long queue, XLA on a CPU blocks a thread that an all-reduce needs, and hangs."""
     return 8 if jax.default_backend() == "cpu" else 256
-
-
-def scoring_batch(shape: tuple[int, ...]) -> int:
-    """Inputs per device: enough to fill a GPU, or few enough to stay in a CPU's cache."""
-    if len(shape) == 1:
-        return 256
-    pixels = 16 * 96**2 if jax.default_backend() == "cpu" else 512 * 96**2
-    return max(1, pixels // (shape[0] * shape[1]))
 
 
 def batches_per_call(batches: int) -> int:

@@ -32,14 +32,9 @@ class EpochLog:
         path.parent.mkdir(exist_ok=True)
         events = [Event(file_version="brain.Event:2")] if not self._written else []
         for row in rows:
-            values = [
-                {"tag": k, "simple_value": v}
-                for k, v in row.items()
-                if k != "epoch" and v is not None
-            ]
-            events.append(
-                Event(wall_time=time.time(), step=row["epoch"], summary={"value": values})
-            )
+            scores = {k: v for k, v in row.items() if k != "epoch" and v is not None}
+            summary = {"value": [{"tag": k, "simple_value": v} for k, v in scores.items()]}
+            events.append(Event(wall_time=time.time(), step=row["epoch"], summary=summary))
         if not self._written:
             self._writer = RecordWriter(str(path))
         for event in events:

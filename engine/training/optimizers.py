@@ -4,6 +4,8 @@ The optimizers run at a rate of 1 and the step scales their updates, so that run
 learning rate or length share one compiled step.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,57 +13,58 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from engine.config import Config
-
 USUAL_RATES = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-3, "muon": 5e-3}
 _WARMUP = 0.1  # of the run
 
 
-def build(config: Config) -> optax.GradientTransformation:
-    """SGD, Adam and RMSprop have Keras's constants."""
-    match config.optimizer:
-        case "sgd":
-            return optax.sgd(1.0, config.momentum or None)
-        case "rmsprop":
-            return optax.rmsprop(1.0, decay=0.9, eps=1e-7)
-        case "adam":  # Keras adds its epsilon before the bias correction
-            adam = optax.inject_hyperparams(optax.adam, ("learning_rate", "b1", "b2", "eps_root"))
-            return adam(1.0, eps=lambda step: 1e-7 * (1 - 0.999 ** (step + 1.0)) ** -0.5)
-        case "adamw":
-            return optax.adamw(1.0, weight_decay=config.weight_decay, mask=_kernels)
-    return optax.contrib.muon(
-        1.0,
-        beta=config.momentum,
-        ns_steps=3,  # five orthogonalise better, but train no better
-        weight_decay=config.weight_decay,
-        muon_weight_dimension_numbers=_as_matrices,
-        consistent_rms=0.2,  # steps as large as Adam's, so that one rate serves both
-    )
+@dataclass(frozen=True)
+class Optimizer:
+    optimizer: str
+    momentum: float
+    weight_decay: float
+    schedule: str
+
+    def build(self, is_hidden: Callable[[tuple[str, ...]], bool]) -> optax.GradientTransformation:
+        """SGD, Adam and RMSprop have Keras's constants."""
+
+        def as_matrix(path: Any, value: Array) -> Any:
+            """Muon for every hidden kernel. Unless told, it would leave convolutions to Adam."""
+            if value.ndim < 2 or not is_hidden(tuple(part.key for part in path)):
+                return None
+            return optax.contrib.MuonDimensionNumbers(tuple(range(value.ndim - 1)), value.ndim - 1)
+
+        match self.optimizer:
+            case "sgd":
+                return optax.sgd(1.0, self.momentum or None)
+            case "rmsprop":
+                return optax.rmsprop(1.0, decay=0.9, eps=1e-7)
+            case "adam":  # Keras adds its epsilon before the bias correction
+                constants = ("learning_rate", "b1", "b2", "eps_root")
+                adam = optax.inject_hyperparams(optax.adam, constants)
+                return adam(1.0, eps=lambda step: 1e-7 * (1 - 0.999 ** (step + 1.0)) ** -0.5)
+            case "adamw":
+                return optax.adamw(1.0, weight_decay=self.weight_decay, mask=_kernels)
+        return optax.contrib.muon(
+            1.0,
+            beta=self.momentum,
+            ns_steps=3,  # five orthogonalise better, but train no better
+            weight_decay=self.weight_decay,
+            muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(as_matrix, params),
+            consistent_rms=0.2,  # steps as large as Adam's, so that one rate serves both
+        )
+
+    def share(self, progress: Array) -> Array:
+        """Of the peak rate, when `progress` of the run is over."""
+        warming, decayed = progress / _WARMUP, (progress - _WARMUP) / (1 - _WARMUP)
+        match self.schedule:
+            case "linear":
+                return jnp.minimum(warming, 1 - decayed)
+            case "cosine":
+                return jnp.minimum(warming, (1 + jnp.cos(jnp.pi * jnp.maximum(decayed, 0))) / 2)
+            case "step":
+                return jnp.where(progress < 0.5, 1.0, 0.1)
+        return jnp.ones(())
 
 
 def _kernels(params: Any) -> Any:
     return jax.tree.map(lambda value: value.ndim > 1, params)
-
-
-def _as_matrices(params: Any) -> Any:
-    """Muon for every hidden kernel. Unless told, it would leave convolutions to Adam."""
-
-    def matrix(path: Any, value: Array) -> Any:
-        if value.ndim < 2 or "output" in jax.tree_util.keystr(path):
-            return None
-        return optax.contrib.MuonDimensionNumbers(tuple(range(value.ndim - 1)), value.ndim - 1)
-
-    return jax.tree.map_with_path(matrix, params)
-
-
-def schedule(name: str, progress: Array) -> Array:
-    """The share of the peak rate, when `progress` of the run is over."""
-    warming, decayed = progress / _WARMUP, (progress - _WARMUP) / (1 - _WARMUP)
-    match name:
-        case "linear":
-            return jnp.minimum(warming, 1 - decayed)
-        case "cosine":
-            return jnp.minimum(warming, (1 + jnp.cos(jnp.pi * jnp.maximum(decayed, 0))) / 2)
-        case "step":
-            return jnp.where(progress < 0.5, 1.0, 0.1)
-    return jnp.ones(())

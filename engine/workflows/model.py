@@ -14,6 +14,7 @@ import pandas as pd
 import xxhash
 
 from engine import parallel
+from engine.config import Config
 from engine.data import files, sources
 from engine.data.labels import classes, tables
 from engine.data.pixels import decode
@@ -22,11 +23,15 @@ from engine.data.sources import tabular
 from engine.errors import UserError, some
 from engine.evaluation.predictions import Decision, in_float64
 from engine.evaluation.verdicts import verdicts
-from engine.models import classifier
+from engine.models.adapter import Adapted
+from engine.models.classifier import Classifier
+from engine.models.network import Architecture
+from engine.models.preprocessing import Pictures, Rows
 from engine.progress import Advance, Note, Progress, quiet
 from engine.reports.slide_maps import ScoredSlide
 from engine.runs import ensemble
 from engine.runs.ensemble import Ensemble
+from engine.targets import OneClass
 from engine.training import devices, scoring, weights
 from engine.workflows import recipes
 
@@ -42,6 +47,16 @@ def load(workdir: str | os.PathLike, config: str = "", **changes: Any) -> "Model
     `changes` are settings that do not touch the weights, such as views or cache_dir.
     """
     return Model(ensemble.read(Path(workdir)), config, changes)
+
+
+def assemble(
+    config: Config, classes: tuple[str, ...], features: tuple[str, ...] = (), builder: Any = None
+) -> Classifier:
+    targets = OneClass(classes)
+    inputs = Rows(len(features), config.drop_features) if features else config.part(Pictures)
+    ours, outputs = config.part(Architecture), targets.outputs
+    network = Adapted(builder(config, outputs)) if builder else ours.network(outputs)
+    return Classifier(inputs, network, targets, devices.compute_type(config.precision))
 
 
 class Model:
@@ -71,9 +86,7 @@ class Model:
         builder = recipes.builder(self.config) if first.own_model else None
         if first.own_model and not builder:
             raise UserError(f"{config_file} has no build_model, which {first.path} needs.")
-        self.network = classifier.build(
-            self.config, len(self.classes), devices.compute_type(self.config), builder
-        )
+        self.network = assemble(self.config, self.classes, self.features, builder)
         self.weights = [weights.read(run.path) for run in self.runs]
         self._placed: dict[Any, Any] = {}
 
@@ -231,11 +244,9 @@ class Model:
 
     def probabilities(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
         """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
-        shape = (
-            (len(self.features),) if self.features else self.config.part(decode.PixelFormat).shape
-        )
         # Three sizes in all, so that three compiled programs serve every request.
-        size = 1 if most <= 4 else devices.scoring_batch(shape) * jax.device_count()
+        everywhere = devices.by_lane(jax.device_count())
+        size = 1 if most <= 4 else scoring.batch_size(self.network, everywhere)
         size *= devices.batches_per_call(most // size)
         sharding = devices.by_lane(size)
         scorer = scoring.scorer(self.network, self.config.views, sharding)

@@ -12,7 +12,6 @@ import pandas as pd
 
 from engine.config import MACHINE, Config, names_in
 from engine.data import sources
-from engine.data.pixels import decode
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import Scored, cautions
 from engine.progress import Note, Progress
@@ -60,7 +59,6 @@ def run_report(
         from engine.models import introspection
         from engine.reports.scores import learning_curves
 
-        shape = (len(run.features),) if run.features else config.part(decode.PixelFormat).shape
         pages.write(
             folder / "report.html",
             "run.html",
@@ -68,7 +66,7 @@ def run_report(
             **score_sections(scored, scores, examples, config),
             learning=learning_curves(run.history()),
             seconds=scores.get("seconds") or run.metrics.get("seconds", {"unfinished": 0.0}),
-            layers=introspection.layer_table(model, shape),
+            layers=introspection.layer_table(model),
             command=_command(recipes.of(run)),
             versions=run.versions,
         )

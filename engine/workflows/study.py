@@ -18,6 +18,7 @@ from engine.evaluation.predictions import Decision, in_float64
 from engine.evaluation.scored import DESCRIPTION, Scored
 from engine.runs.folder import Run
 from engine.runs.formats import FORMAT
+from engine.targets import OneClass
 
 _MOST_CLASSES_TOLD = 20
 
@@ -140,7 +141,7 @@ def origin(examples: pd.DataFrame, role: str) -> str:
 
 def plan(data: Dataset, config: Config, begun: Run | None = None) -> Study:
     names = classes.classes_of(data.index["label"])
-    decision = Decision(names, classes.positive_of(names, config.positive_class))
+    decision = OneClass(names).decision(classes.positive_of(names, config.positive_class))
     if config.drop_features and not data.features:
         raise UserError("--drop_features applies to tables, and this data is images.")
     index = data.index.assign(own_split=data.index["split"])

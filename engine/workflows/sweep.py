@@ -1,5 +1,6 @@
 """A grid of settings, seeds and folds: one run each, and one table of their validation scores."""
 
+import contextlib
 import dataclasses
 import itertools
 import re
@@ -20,8 +21,9 @@ from engine.progress import Advance, Event, Note, Progress, Stopwatch, quiet
 from engine.runs import ensemble, formats, outputs
 from engine.runs.ensemble import Ensemble
 from engine.runs.folder import begun, read
-from engine.training import devices
-from engine.workflows import loading, publish, recipes, side_by_side
+from engine.training import devices, dispatch
+from engine.training.loop import Loop
+from engine.workflows import loading, publish, recipes
 from engine.workflows import study as studies
 from engine.workflows.train import Training, load_data
 
@@ -117,10 +119,17 @@ def _setting(point: dict[str, Any]) -> str:
 
 
 def _each_finished(trainings: list[Training], progress: Progress) -> Iterator[object]:
-    together, alone = side_by_side.grouped(trainings)
-    for group in together:
-        yield from side_by_side.train(group, progress)
-    for training in alone:
+    tables = [t for t in trainings if t.step.model.preprocessing.tiny and not t.described.metrics]
+    by_trainee = {training.trainee(training.initial_state()): training for training in tables}
+    for group in dispatch.grouped(by_trainee):
+        with contextlib.ExitStack() as claims:
+            for trainee in group.trainees:
+                claims.enter_context(by_trainee[trainee].claimed())
+            scores = Loop(group, progress, Stopwatch()).run()
+            for trainee, own in zip(group.trainees, scores, strict=True):
+                by_trainee[trainee].finish(trainee.record, own, trainee.record.seconds, progress)
+                yield trainee
+    for training in (training for training in trainings if training not in tables):
         progress(Note(f"Run {training.described.path.name}"))
         training.run(progress, Stopwatch())
         yield training

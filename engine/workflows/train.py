@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ import jax
 import numpy as np
 import pandas as pd
 import xxhash
-from jax.sharding import NamedSharding
 
 from engine import host, storage
 from engine.config import Config
@@ -27,12 +27,16 @@ from engine.progress import Note, Progress, Stopwatch, quiet
 from engine.runs import folder, outputs
 from engine.runs.folder import Run
 from engine.runs.formats import FORMAT
-from engine.training import checkpoints, cluster, devices, start, step, weights
+from engine.training import checkpoints, cluster, devices, initial_weights, scoring, sizes, weights
 from engine.training.checkpoints import Record
+from engine.training.dispatch import Alone
 from engine.training.history import EpochLog
 from engine.training.loop import Loop
+from engine.training.step import Learning, State, Step
+from engine.training.trainee import Timetable, Trainee
 from engine.workflows import loading, publish, recipes
 from engine.workflows import study as studies
+from engine.workflows.model import assemble
 from engine.workflows.study import Study
 
 _BY_PROCESS = ("process_id", "coordinator", "config", "data", "cache_dir", "download", "report")
@@ -48,7 +52,7 @@ def train(config: Config, progress: Progress = quiet) -> FinishedRun:
     """Trains, or resumes, the run in `config.workdir`. A finished run is left as it is."""
     if not config.workdir:
         raise UserError("Say where the run should go with --workdir.")
-    cluster.join(config)
+    cluster.join(config.coordinator, config.num_processes, config.process_id)
     devices.prepare()
     begun = folder.begun(Path(config.workdir))  # before the leader can begin it
     shared = dataclasses.asdict(config) | {"workdir": os.path.abspath(config.workdir)}
@@ -78,17 +82,16 @@ def load_data(config: Config, progress: Progress, like: Run | None) -> tuple[Dat
     if config.feed == "auto" and not data.features:
         if cluster.gather(data.bytes > max(free, 10**8)).any():  # tiles are only counted now
             feed = "stream"
-        sizes = (
-            f"the images take {data.bytes / 1e9:.2f} GB, and {max(free, 0) / 1e9:.1f} GB is free"
-        )
-        progress(Note(f"Using the {feed} feed: {sizes}."))
+        needs = f"{data.bytes / 1e9:.2f} GB, and {max(free, 0) / 1e9:.1f} GB is free"
+        progress(Note(f"Using the {feed} feed: the images take {needs}."))
     return data, fitted.replace(feed=feed)
 
 
 class Training:
     def __init__(self, study: Study, given: Config, like: Run | None) -> None:
         """`given` is what the user asked for, and `like` the run whose reading the data has."""
-        config = start.sized(study.config, study.nominal_inputs)
+        suited = sizes.suited(study.nominal_inputs, study.config.optimizer)
+        config = study.config.replace(**{n: getattr(study.config, n) or suited[n] for n in suited})
         self.study, self.config = dataclasses.replace(study, config=config), config
         builder, decision = recipes.builder(config), study.decision
         parent = Path(config.pretrained)
@@ -108,14 +111,12 @@ class Training:
             changed=recipes.changed(given),
             settings=dataclasses.asdict(config),
         )
-        model = classifier.build(
-            config, len(decision.classes), devices.compute_type(config), builder
-        )
-        self.method = step.Method.of(model, config)
+        model = assemble(config, decision.classes, study.data.features, builder)
+        self.step = Step(model, config.part(Learning))
+        self._log = EpochLog(self.described.path, config.report)
         packed = "kind" in study.examples and study.examples["kind"].iloc[0] == "shard"
-        self.lanes = Lanes(
-            len(study.train.rows), config.batch_size, feeds.SHARD_RUN if packed else 1
-        )
+        neighbours = feeds.SHARD_RUN if packed else 1
+        self.lanes = Lanes(len(study.train.rows), config.batch_size, neighbours)
 
     def run(self, progress: Progress, stopwatch: Stopwatch) -> None:
         config, study, path = self.config, self.study, self.described.path
@@ -130,26 +131,28 @@ class Training:
             rows = pd.util.hash_pandas_object(study.examples[["digest", "label", "split"]])
             cluster.require_same(xxhash.xxh3_64_intdigest(rows.to_numpy()), "data")
         with self.claimed(), _naming_memory(config):
-            sharding = devices.by_lane(config.batch_size, 1 if study.data.features else None)
-            progress(Note(self._summary(state, sharding)))
-            training, validation = self._feeds(sharding)
-            log = EpochLog(path, config.report)
-            loop = Loop(
-                config,
-                self.method,
-                sharding,
-                training,
-                validation,
-                self.judge,
-                log.write,
-                progress,
-                stopwatch,
-            )
-            record, probabilities = loop.run(state)
+            trainee = self.trainee(state)
+            progress(Note(self._summary(trainee)))
+            profile = path / "tensorboard" if config.profile else None
+            (probabilities,) = Loop(Alone(trainee), progress, stopwatch, profile).run()
             if cluster.is_leader():
-                log.write(record)
-                self.finish(record, probabilities, stopwatch.seconds, progress)
+                self.finish(trainee.record, probabilities, stopwatch.seconds, progress)
             cluster.gather(0)
+
+    def trainee(self, state: State) -> Trainee:
+        config, study, model, path = self.config, self.study, self.step.model, self.described.path
+        sharding = devices.by_lane(config.batch_size, 1 if model.preprocessing.tiny else None)
+        feed = feeds.StreamFeed if config.feed == "stream" else feeds.ResidentFeed
+        held_out = Lanes(len(study.valid.rows), scoring.batch_size(model, sharding))
+        train = feed(study.data.inputs, study.weighted(study.train), self.lanes, sharding)
+        valid = feed(study.data.inputs, study.weighted(study.valid), held_out, sharding)
+        saved = checkpoints.restore(path / "checkpoints", state) or (state,)
+        timetable = config.part(Timetable)
+        return Trainee(path.name, self.step, timetable, train, valid, self.judge, self.save, *saved)
+
+    def save(self, state: State, best: Any, record: Record) -> None:
+        checkpoints.save(self.described.path / "checkpoints", state, best, record)
+        self._log.write(record)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -175,55 +178,38 @@ class Training:
         if stored.read_as == FORMAT:
             folder.require_same_examples(stored, self.study.examples, self.described.features)
 
-    def initial_state(self) -> step.State:
-        config, study = self.config, self.study
-        variables = start.fresh_variables(self.method, config, study.data.inputs, study.train.rows)
+    def initial_state(self) -> State:
+        config, data, rows = self.config, self.study.data, self.study.train.rows
+        variables = initial_weights.fresh(self.step, config.seed, data.inputs, rows)
         if config.pretrained and not checkpoints.exist(self.described.path / "checkpoints"):
-            variables = start.with_pretrained(variables, *self._pretrained())
-        return step.initial_state(self.method, variables, config, config.epochs * self.lanes.steps)
+            found, new = self._pretrained(config.pretrained)
+            variables = initial_weights.with_pretrained(variables, found, config.pretrained, new)
+        steps = config.epochs * self.lanes.steps
+        return self.step.first_state(variables, config.seed, config.learning_rate, steps)
 
-    def _pretrained(self) -> tuple[classifier.Variables, str, bool]:
-        """The weights, where they are from, and whether their output layer has our classes."""
-        source = self.config.pretrained
+    def _pretrained(self, source: str) -> tuple[classifier.Variables, str]:
+        """The weights, and the name of the output layer if theirs is for other classes."""
+        output = self.step.model.network.output
         if Path(source).is_dir():
             earlier = folder.read(Path(source))
             if tuple(earlier.features) != self.described.features:
                 raise UserError(f"--pretrained={source} was trained on other features.")
-            return (
-                weights.read(earlier.path),
-                source,
-                tuple(earlier.classes) == self.described.classes,
-            )
+            same_classes = tuple(earlier.classes) == self.described.classes
+            return weights.read(earlier.path), "" if same_classes else output
         if self.config.model not in resnet.DEPTHS:
             raise UserError(
                 f"--pretrained={source} is not a run, so it needs --model=resnet18 or resnet50."
             )
         file = resnet.imagenet_file(self.config.model) if source == "imagenet" else Path(source)
-        return (
-            {kind: {"network": tree} for kind, tree in resnet.read_timm(file).items()},
-            source,
-            False,
-        )
+        return {kind: {"network": tree} for kind, tree in resnet.read_timm(file).items()}, output
 
-    def _feeds(self, sharding: NamedSharding) -> tuple[feeds.Feed, feeds.Feed]:
-        study, source = self.study, self.study.data.inputs
-        kind = feeds.StreamFeed if self.config.feed == "stream" else feeds.ResidentFeed
-        scoring = Lanes(
-            len(study.valid.rows), devices.scoring_batch(source.shape) * sharding.mesh.size
-        )
-        return (
-            kind(source, study.weighted(study.train), self.lanes, sharding),
-            kind(source, study.weighted(study.valid), scoring, sharding),
-        )
-
-    def _summary(self, state: step.State, sharding: NamedSharding) -> str:
-        config, study = self.config, self.study
-        count = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
+    def _summary(self, trainee: Trainee) -> str:
+        config, study, mesh = self.config, self.study, trainee.training.sharding.mesh
+        count = sum(leaf.size for leaf in jax.tree.leaves(trainee.state.variables["params"]))
         name = "your model" if self.described.own_model else config.model
         return (
             f"Training {name} ({count:,} weights) on {len(study.train.examples):,} examples, "
-            f"batch {config.batch_size}, "
-            f"on {sharding.mesh.size} {jax.default_backend().upper()} device(s). "
+            f"batch {config.batch_size}, on {mesh.size} {jax.default_backend().upper()} device(s). "
             f"Validating on {len(study.valid.examples):,}: {study.split_method}."
         )
 
@@ -236,6 +222,7 @@ class Training:
         self, record: Record, by_input: np.ndarray, seconds: dict[str, float], progress: Progress
     ) -> None:
         config, study, path = self.config, self.study, self.described.path
+        self._log.write(record)
         run = folder.read(path)
         by_rule = study.scored(by_input, run.inherited())
         rule, decision = settled([by_rule], config.target_recall, config.tiles)
@@ -248,7 +235,7 @@ class Training:
             folder.write_arrays(path / "verdicts.npz", tables)
         if config.report:
             publish.run_report(
-                path, run, config, scored, scores, study.examples, self.method.model, progress
+                path, run, config, scored, scores, study.examples, self.step.model, progress
             )
         storage.write_json(path / "metrics.json", scores)  # last: it marks the run as finished
 
@@ -258,15 +245,12 @@ def _naming_memory(config: Config) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, MemoryError) or any(
-            s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
+        cause = str(error)
+        if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", cause):
             raise PatchjetError(
                 f"The device ran out of memory. Resume with --feed=stream, or start a new run with "
                 f"--batch_size={max(1, config.batch_size // 2)}. Any checkpoint is intact."
             ) from None
         if jax.process_count() > 1:
-            raise PatchjetError(
-                f"Another process of the job has ended: {str(error)[:200]}"
-            ) from None
+            raise PatchjetError(f"Another process of the job has ended: {cause[:200]}") from None
         raise

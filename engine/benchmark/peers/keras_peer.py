@@ -8,45 +8,42 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from engine.benchmark.job import Job, Result, serve, step_rate
+from engine.benchmark.job import RATE, Job, Result, serve, step_rate
 from engine.models import blueprints as plan
 
 keras = tf.keras
 
 
+def _layer(layer: plan.Layer) -> Any:
+    match layer:
+        case plan.Conv(filters, size, stride, padding):
+            return keras.layers.Conv2D(filters, size, stride, padding.lower(), activation="relu")
+        case plan.Dense(units, activation):
+            return keras.layers.Dense(units, activation)
+        case plan.Dropout(rate):
+            return keras.layers.Dropout(rate)
+        case plan.Pool():
+            return keras.layers.MaxPooling2D()
+        case plan.Norm():
+            return keras.layers.BatchNormalization()
+    return keras.layers.Flatten()
+
+
 def build(model: str, shape: tuple[int, ...], outputs: int = 1) -> Any:
-    layers = [keras.Input(shape)]
-    for layer in plan.BLUEPRINTS[model]:
-        match layer:
-            case plan.Conv(filters, size, stride, padding):
-                conv = keras.layers.Conv2D(
-                    filters, size, stride, padding.lower(), activation="relu"
-                )
-                layers.append(conv)
-            case plan.Dense(units, activation):
-                layers.append(keras.layers.Dense(units, activation))
-            case plan.Dropout(rate):
-                layers.append(keras.layers.Dropout(rate))
-            case plan.Pool():
-                layers.append(keras.layers.MaxPooling2D())
-            case plan.Norm():
-                layers.append(keras.layers.BatchNormalization())
-            case plan.Flatten():
-                layers.append(keras.layers.Flatten())
-    head = keras.layers.Dense(outputs, "sigmoid" if outputs == 1 else "softmax")
-    return keras.Sequential([*layers, head])
+    head = plan.Dense(outputs, "sigmoid" if outputs == 1 else "softmax")
+    return keras.Sequential([keras.Input(shape), *map(_layer, (*plan.BLUEPRINTS[model], head))])
 
 
 def _compiled(job: Job) -> Any:
     keras.utils.set_random_seed(0)
-    model = build(job.model, (job.image_size, job.image_size, job.channels))
+    model = build(job.model, job.shape)
     model.compile(job.optimizer, "binary_crossentropy")
     return model
 
 
 def _generator(job: Job, split: str) -> Any:
     rows = pd.read_csv(job.manifest, dtype=str)
-    augmentation = job.augmentation if split == "train" else {}
+    augmentation = (split == "train" and job.augmentation) or {}
     images = keras.preprocessing.image.ImageDataGenerator(rescale=1 / 255, **augmentation)
     return images.flow_from_dataframe(
         rows[rows["split"] == split],
@@ -87,7 +84,7 @@ def train(job: Job) -> Result:
         training, validation_data=validation, epochs=job.epochs, callbacks=callbacks, verbose=0
     )
     return {
-        "images_per_second": training.samples / (ends[-1] - starts[-1]),
+        RATE: training.samples / (ends[-1] - starts[-1]),
         "epochs": len(starts),
         "auc": roc_auc_score(validation.classes, model.predict(validation, verbose=0)),
     }
@@ -100,7 +97,7 @@ def load(job: Job) -> Result:
     listed = time.perf_counter()
     images = sum(len(batches[i][0]) for i in range(min(len(batches), 20_000 // job.batch_size)))
     per_image = (listed - start) / batches.samples + (time.perf_counter() - listed) / images
-    return {"images_per_second": 1 / per_image}
+    return {RATE: 1 / per_image}
 
 
 def predict(job: Job) -> Result:

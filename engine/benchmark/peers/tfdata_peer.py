@@ -4,7 +4,7 @@ import time
 
 import tensorflow as tf
 
-from engine.benchmark.job import Job, Result, serve
+from engine.benchmark.job import RATE, Job, Result, serve
 
 
 def load(job: Job) -> Result:
@@ -28,7 +28,7 @@ def load(job: Job) -> Result:
     for _ in range(job.epochs):
         start = time.perf_counter()
         images = sum(len(labels) for _, labels in pipeline.as_numpy_iterator())
-    return {"images_per_second": images / (time.perf_counter() - start)}
+    return {RATE: images / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":

@@ -17,10 +17,8 @@ def from_blueprint(model: str, channels: int, image_size: int) -> nn.Sequential:
                 margin = size // 2 if padding == "SAME" else 0
                 added = [nn.Conv2d(width, filters, size, stride, margin), nn.ReLU(inplace=True)]
             case plan.Dense(units, activation):
-                added = [
-                    nn.Linear(width, units),
-                    nn.ReLU() if activation == "relu" else nn.Sigmoid(),
-                ]
+                after = nn.ReLU() if activation == "relu" else nn.Sigmoid()
+                added = [nn.Linear(width, units), after]
             case plan.Dropout(rate):
                 added = [nn.Dropout(rate)]
             case plan.Pool():

@@ -17,9 +17,9 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from engine.benchmark.job import Job, Result, serve, step_rate
+from engine.benchmark.job import RATE, Job, Result, serve, step_rate
 from engine.benchmark.peers.torch_networks import ResNet, from_blueprint
-from engine.parallel import in_threads
+from engine.parallel import chunks, in_threads
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -102,7 +102,7 @@ def _network(job: Job) -> nn.Module:
 
 def step(job: Job) -> Result:
     trainer = Trainer(job, _network(job))
-    shape = (job.batch_size, job.image_size, job.image_size, job.channels)
+    shape = (job.batch_size, *job.shape)
     images = _unit_range(torch.randint(256, shape, dtype=torch.uint8, device=DEVICE))
     labels = torch.rand(job.batch_size, device=DEVICE).round()
 
@@ -130,7 +130,7 @@ def train(job: Job) -> Result:
         _wait()
         seconds = time.perf_counter() - start
         scores = trainer.score(held_out, _unit_range, job.views)
-    return {"images_per_second": len(images) / seconds, "auc": _auc(truth, scores)}
+    return {RATE: len(images) / seconds, "auc": _auc(truth, scores)}
 
 
 def _augmented(images: Tensor) -> Tensor:
@@ -150,9 +150,8 @@ def fine_tune(job: Job) -> Result:
 
     network = _network(job)
     weights = load_file(hf_hub_download(f"timm/{job.model}.a1_in1k", "model.safetensors"))
-    network.load_state_dict(
-        weights | {f"fc.{k}": v for k, v in network.get_submodule("fc").state_dict().items()}
-    )
+    del weights["fc.weight"], weights["fc.bias"]
+    network.load_state_dict(network.state_dict() | weights)
     trainer = Trainer(job, network, weight_decay=0.01)
     (images, labels), (held_out, truth) = _read(job, "train"), _read(job, "valid")
     mean = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(1, 3, 1, 1)
@@ -190,38 +189,23 @@ def predict(job: Job) -> Result:
     """Files to a CSV, with the next batches decoding while this one is scored."""
     score, paths = _for_inference(job), pd.read_csv(job.manifest)["path"].tolist()
 
-    def read(start: int) -> Tensor:
-        return torch.from_numpy(
-            np.stack([read_image(job, path) for path in paths[start : start + job.batch_size]])
-        )
+    def read(batch: list[str]) -> Tensor:
+        return torch.from_numpy(np.stack([read_image(job, path) for path in batch]))
 
-    starts = range(0, len(paths), job.batch_size)
-    scores = torch.cat([score(batch) for batch in in_threads(read, starts)])
+    scores = torch.cat([score(batch) for batch in in_threads(read, chunks(paths, job.batch_size))])
     pd.DataFrame({"id": paths, "label": scores}).to_csv(Path(job.manifest).with_name("pytorch.csv"))
     return {}
 
 
 def arrays(job: Job) -> Result:
     score = _for_inference(job)
-    images = torch.randint(
-        256, (job.batch_size, job.image_size, job.image_size, job.channels), dtype=torch.uint8
-    )
+    images = torch.randint(256, (job.batch_size, *job.shape), dtype=torch.uint8)
     return step_rate(lambda steps: [score(images) for _ in range(steps)], job.batch_size)
 
 
-class _Files(torch.utils.data.Dataset):
-    def __init__(self, job: Job) -> None:
-        self._job, self._rows = (
-            job,
-            pd.read_csv(job.manifest)[["path", "label"]].to_numpy().tolist(),
-        )
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, row: int) -> tuple[Tensor, float]:
-        path, label = self._rows[row]
-        return torch.from_numpy(read_image(self._job, path)).permute(2, 0, 1) / 255, label
+def _collated(job: Job, rows: list[tuple[str, int]]) -> list[Tensor]:
+    examples = [(torch.from_numpy(read_image(job, path)), label) for path, label in rows]
+    return torch.utils.data.default_collate([(x.permute(2, 0, 1) / 255, y) for x, y in examples])
 
 
 def ordinary(job: Job) -> Result:
@@ -229,10 +213,11 @@ def ordinary(job: Job) -> Result:
     network = _network(job).to(DEVICE)
     optimizer = torch.optim.Adam(network.parameters())
     loader = torch.utils.data.DataLoader(
-        _Files(job),
+        pd.read_csv(job.manifest)[["path", "label"]].to_numpy().tolist(),
         job.batch_size,
         shuffle=True,
         num_workers=torch.get_num_threads(),
+        collate_fn=functools.partial(_collated, job),
         drop_last=True,
         persistent_workers=True,
     )
@@ -240,21 +225,13 @@ def ordinary(job: Job) -> Result:
         start = time.perf_counter()
         for images, labels in loader:
             optimizer.zero_grad()
-            logits = network(images.to(DEVICE))[:, 0]
-            nn.functional.binary_cross_entropy_with_logits(
-                logits, labels.float().to(DEVICE)
-            ).backward()
+            logits, wanted = network(images.to(DEVICE))[:, 0], labels.float().to(DEVICE)
+            nn.functional.binary_cross_entropy_with_logits(logits, wanted).backward()
             optimizer.step()
         _wait()
-    return {"images_per_second": len(loader) * job.batch_size / (time.perf_counter() - start)}
+    return {RATE: len(loader) * job.batch_size / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":
-    serve(
-        step=step,
-        train=train,
-        fine_tune=fine_tune,
-        predict=predict,
-        arrays=arrays,
-        ordinary=ordinary,
-    )
+    tasks = step, train, fine_tune, predict, arrays, ordinary
+    serve(**{task.__name__: task for task in tasks})

@@ -1,11 +1,12 @@
 """Batches on devices: resident there, or streamed through tf.data. Both give the same batches."""
 
 import abc
-import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -22,93 +23,92 @@ SHARD_RUN = 8  # also the steps that the stream moves to the devices at once
 
 @functools.cache
 def taker(sharding: NamedSharding) -> Any:
-    """take(block, order, step): each lane's example for this step, found on its own device."""
+    """take(block, order, step): this step's batch, found on its own devices, and the next step."""
 
-    def take(block: Batch, order: jax.Array, step: jax.Array) -> Batch:
-        lanes, cells = np.arange(len(order)), order[:, step]
-        return jax.tree.map(lambda x: x.at[lanes, cells].get(mode="promise_in_bounds"), block)
+    def take(block: Batch, order: jax.Array, step: jax.Array) -> tuple[Batch, jax.Array]:
+        return block.at(order[:, step]), step + 1
 
-    specs = (sharding.spec, sharding.spec, jax.P())
-    return jax.jit(jax.shard_map(take, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec))
+    given, taken = (sharding.spec, sharding.spec, jax.P()), (sharding.spec, jax.P())
+    return jax.jit(jax.shard_map(take, mesh=sharding.mesh, in_specs=given, out_specs=taken))
 
 
 def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """An array that every process has, of which each sends only its own devices' part."""
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+    with jax.transfer_guard("allow"):  # JAX counts only `device_put` as asked for
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
+@dataclass(eq=False)
 class Feed(abc.ABC):
-    def __init__(
-        self, inputs: Inputs, examples: Batch, lanes: Lanes, sharding: NamedSharding
-    ) -> None:
-        """`examples` holds, for each one, its row of `inputs`, its label and its weight."""
-        self.lanes, self._inputs, self._sharding = lanes, inputs, sharding
-        self._table = laid_out(examples, lanes)
+    inputs: Inputs
+    examples: Batch  # for each one, its row of `inputs`, its label and its weight
+    lanes: Lanes
+    sharding: NamedSharding
 
-    def _by_local_device(self, rows: np.ndarray) -> dict[Any, np.ndarray]:
-        owned = self._sharding.addressable_devices_indices_map(rows.shape)
-        return {device: rows[index] for device, index in owned.items()}
+    def __post_init__(self) -> None:
+        positions, real = self.lanes.layout()
+        rows, labels, weights = (column[positions] for column in self.examples)
+        self._table = Batch(rows, labels.astype(np.int32), (weights * real).astype(np.float32))
 
     @property
     def blank(self) -> Batch:
         """A batch's shapes and types, which are enough to compile with."""
-        lanes, inputs = self.lanes.lanes, self._inputs
-        return Batch(
-            jax.ShapeDtypeStruct((lanes, *inputs.shape), inputs.dtype, sharding=self._sharding),
-            jax.ShapeDtypeStruct((lanes,), np.int32, sharding=self._sharding),
-            jax.ShapeDtypeStruct((lanes,), np.float32, sharding=self._sharding),
-        )
+        like = functools.partial(jax.ShapeDtypeStruct, sharding=self.sharding)
+        rest = (like(column[:, 0].shape, column.dtype) for column in self._table[1:])
+        return Batch(like((self.lanes.lanes, *self.inputs.shape), self.inputs.dtype), *rest)
+
+    def on_host(self) -> Batch:
+        """All examples as one block."""
+        rows = self._table.inputs
+        values = read(self.inputs, rows.ravel())
+        return self._table._replace(inputs=values.reshape(*rows.shape, *self.inputs.shape))
 
     @abc.abstractmethod
-    def wait(self) -> None:
+    def wait(self) -> object:
         """Returns when batches can be taken at full speed."""
 
     @abc.abstractmethod
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         """An epoch from step `start` on, shuffled if there is a seed."""
 
+    def _by_local_device(self, rows: np.ndarray) -> dict[Any, np.ndarray]:
+        owned = self.sharding.addressable_devices_indices_map(rows.shape)
+        return {device: rows[index] for device, index in owned.items()}
 
-def laid_out(examples: Batch, lanes: Lanes) -> Batch:
-    positions, real = lanes.layout()
-    rows, labels, weights = (column[positions] for column in examples)
-    return Batch(rows, labels.astype(np.int32), (weights * real).astype(np.float32))
+    def _taken(self, block: Batch, order: jax.Array, start: int, stop: int) -> Iterator[Batch]:
+        """The devices count the steps, so that nothing is sent to them in between."""
+        step = place(np.array(start, np.int32), NamedSharding(self.sharding.mesh, jax.P()))
+        for _ in range(start, stop):
+            batch, step = taker(self.sharding)(block, order, step)
+            yield batch
 
 
 class ResidentFeed(Feed):
-    def __init__(
-        self, inputs: Inputs, examples: Batch, lanes: Lanes, sharding: NamedSharding
-    ) -> None:
-        super().__init__(inputs, examples, lanes, sharding)
-        self._loading = parallel.in_background(self._load_block)  # while the step is compiled
+    def wait(self) -> Batch:
+        return self._block
 
-    def wait(self) -> None:
-        self._loading.result()
+    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        order = place(self.lanes.order(seed, epoch), self.sharding)
+        return self._taken(self._block, order, start, self.lanes.steps)
 
-    def _load_block(self) -> Batch:
-        (rows, labels, weights), sharding = self._table, self._sharding
-        shape = (*rows.shape, *self._inputs.shape)
+    @functools.cached_property
+    def _block(self) -> Batch:
+        rows, *rest = self._table
         parts = [
             jax.device_put(self._load(own), device, may_alias=True)
             for device, own in self._by_local_device(rows).items()
         ]
-        pixels = jax.make_array_from_single_device_arrays(shape, sharding, parts)
-        return Batch(pixels, place(labels, sharding), place(weights, sharding))
+        shape = (*rows.shape, *self.inputs.shape)
+        pixels = jax.make_array_from_single_device_arrays(shape, self.sharding, parts)
+        return Batch(pixels, *(place(column, self.sharding) for column in rest))
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
         # On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes.
-        size = rows.size * math.prod(self._inputs.shape) * np.dtype(self._inputs.dtype).itemsize
-        memory = np.empty(size + 64, np.uint8)
-        aligned = memory[-memory.ctypes.data % 64 :][:size]
-        part: np.ndarray = aligned.view(self._inputs.dtype).reshape(
-            *rows.shape, *self._inputs.shape
-        )
-        list(parallel.in_threads(lambda i: self._inputs.read(rows[i], part[i]), range(len(rows))))
+        shape, dtype = (*rows.shape, *self.inputs.shape), np.dtype(self.inputs.dtype)
+        memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
+        part: np.ndarray = np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % 64)
+        list(parallel.in_threads(lambda i: self.inputs.read(rows[i], part[i]), range(len(rows))))
         return part
-
-    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        order, take = place(self.lanes.order(seed, epoch), self._sharding), taker(self._sharding)
-        for step in range(start, self.lanes.steps):
-            yield take(self._loading.result(), order, np.int32(step))
 
 
 class StreamFeed(Feed):
@@ -116,36 +116,27 @@ class StreamFeed(Feed):
         shards.tensorflow()
 
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        order, take = self.lanes.order(seed, epoch), taker(self._sharding)
+        order = self.lanes.order(seed, epoch)
         left = np.arange(start - start % SHARD_RUN, self.lanes.steps)
         steps = np.pad(left, (0, -len(left) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
         shuffled = Batch(*(np.take_along_axis(column, order, axis=1) for column in self._table))
-        in_turn = place(Lanes(len(order) * SHARD_RUN, len(order)).order(None, 0), self._sharding)
-        blocks = self._ahead(
+        in_turn = place(Lanes(len(order) * SHARD_RUN, len(order)).order(None, 0), self.sharding)
+        blocks = (
             Batch(
-                jax.make_array_from_process_local_data(self._sharding, pixels),
-                place(shuffled.labels[:, block], self._sharding),
-                place(shuffled.weights[:, block], self._sharding),
+                jax.make_array_from_process_local_data(self.sharding, pixels),
+                *(place(column[:, block], self.sharding) for column in shuffled[1:]),
             )
             for block, pixels in zip(steps, self._decode(shuffled.inputs, steps), strict=True)
         )
-        for first, block in zip(steps[:, 0], blocks, strict=True):
-            for step in range(max(first, start), min(first + SHARD_RUN, self.lanes.steps)):
-                yield take(block, in_turn, np.int32(step - first))
-
-    @staticmethod
-    def _ahead(blocks: Iterator[Batch]) -> Iterator[Batch]:
-        """Starts the transfer of the next block before this one is used."""
-        waiting: collections.deque[Batch] = collections.deque()
-        for block in blocks:
-            waiting.append(block)
-            if len(waiting) > 1:
-                yield waiting.popleft()
-        yield from waiting
+        # In pairs, so that the transfer of the next block starts before this one is used.
+        ahead = itertools.pairwise(itertools.chain(blocks, [None]))
+        for first, (block, _) in zip(steps[:, 0], ahead, strict=True):
+            stop = min(SHARD_RUN, self.lanes.steps - first)
+            yield from self._taken(cast(Batch, block), in_turn, max(0, start - first), stop)
 
     def _decode(self, rows: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
         """[this process's lanes, SHARD_RUN, ...] for each block of steps, from tf.data."""
-        tf, shape = shards.tensorflow(), self._inputs.shape
+        tf, shape = shards.tensorflow(), self.inputs.shape
         local = np.concatenate(list(self._by_local_device(rows).values()))
         together = math.gcd(len(local), 16)  # lanes in one call, to spread its overhead
         pieces = local[:, steps].swapaxes(0, 1).reshape(-1, together * SHARD_RUN)
@@ -153,14 +144,14 @@ class StreamFeed(Feed):
 
         def load(piece: np.ndarray) -> np.ndarray:
             try:
-                return read(self._inputs, piece)
+                return read(self.inputs, piece)
             except PatchjetError as fault:  # TensorFlow would bury the message in its own
                 faults.append(fault)
-                return np.zeros((len(piece), *shape), self._inputs.dtype)
+                return np.zeros((len(piece), *shape), self.inputs.dtype)
 
         @tf.autograph.experimental.do_not_convert  # which takes time, and leaves files in /tmp
         def loaded(piece: Any) -> Any:
-            return tf.numpy_function(load, [piece], tf.as_dtype(self._inputs.dtype))
+            return tf.numpy_function(load, [piece], tf.as_dtype(self.inputs.dtype))
 
         pipeline = (
             tf.data.Dataset.from_tensor_slices(pieces)

@@ -18,6 +18,11 @@ class Batch(NamedTuple):
     labels: Any  # int32
     weights: Any  # float32, 0 for padding
 
+    def at(self, cells: Any) -> "Batch":
+        """From a block on the device, the example in each lane's cell."""
+        lanes = np.arange(len(cells))
+        return Batch(*(x.at[lanes, cells].get(mode="promise_in_bounds") for x in self))
+
 
 @dataclass(frozen=True)
 class Lanes:

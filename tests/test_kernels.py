@@ -1,10 +1,14 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from engine.models import primitives, winograd
+from engine.models import kernels
+from engine.models.kernels import CPU, PORTABLE, winograd
+from engine.training import devices
 
 
 def assert_same_function(ours, reference, *shapes):
@@ -17,7 +21,7 @@ def assert_same_function(ours, reference, *shapes):
         value, pull_back = jax.vjp(function, *inputs)
         return value, *pull_back(cotangent)
 
-    compiled = jax.jit(results, static_argnums=0, compiler_options=primitives.compiler_options())
+    compiled = jax.jit(results, static_argnums=0, compiler_options=CPU.compiler_options)
     with jax.numpy_rank_promotion("raise"):
         for got, wanted in zip(compiled(ours, *inputs), compiled(reference, *inputs), strict=True):
             np.testing.assert_allclose(got, wanted, atol=5e-5 * np.abs(wanted).max())
@@ -42,7 +46,7 @@ def assert_same_function(ours, reference, *shapes):
 def test_convolution_equals_lax(shape, size, stride, padding):
     layout = ("NHWC", "HWIO", "NHWC")
     assert_same_function(
-        lambda x, k: primitives.convolve(x, k, stride, padding),
+        lambda x, k: CPU.convolve(x, k, stride, padding),
         lambda x, k: lax.conv_general_dilated(x, k, (stride,) * 2, padding, None, None, layout),
         shape,
         (size, size, shape[3], 6),
@@ -63,7 +67,7 @@ def test_every_winograd_tile_equals_lax(tile):
 @pytest.mark.parametrize("shape", [(2, 8, 8, 3), (1, 7, 9, 40)])
 @pytest.mark.parametrize(
     ("ours", "size", "margin"),
-    [(primitives.max_pool, 2, 0), (primitives.overlapping_max_pool, 3, 1)],
+    [(CPU.max_pool, 2, 0), (PORTABLE.max_pool, 2, 0), (CPU.overlapping_max_pool, 3, 1)],
 )
 def test_pooling_equals_lax(shape, ours, size, margin):
     margins = ((0, 0), (margin, margin), (margin, margin), (0, 0))
@@ -77,5 +81,11 @@ def test_pooling_equals_lax(shape, ours, size, margin):
 
 
 def test_a_tie_in_pooling_passes_its_gradient_once():
-    gradient = jax.grad(lambda x: primitives.max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
+    gradient = jax.grad(lambda x: CPU.max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
     assert gradient.ravel().tolist() == [1, 0, 0, 0]
+
+
+def test_kernels_follow_the_devices_compiled_for_and_not_this_machines():
+    elsewhere = SimpleNamespace(device_set=[SimpleNamespace(platform="gpu")])
+    assert kernels.for_devices(elsewhere) is PORTABLE
+    assert kernels.for_devices(devices.by_lane(8)) is CPU

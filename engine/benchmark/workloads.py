@@ -30,7 +30,7 @@ class Folder:
     count: int
 
 
-class Material:
+class Workloads:
     def __init__(self, data: str, scratch: Path) -> None:
         self._data, self._scratch = data, scratch
 

@@ -2,54 +2,59 @@
 
 import functools
 import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from engine.config import Config
+from engine.models.kernels import Kernels
 
 # Optical density in RGB of haematoxylin, eosin and what remains (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]], np.float32)
+_Pair = tuple[Array, Array]
 _FLIPS = {"none": 0, "horizontal": 1, "both": 2, "dihedral": 3}
 
 
-def augment(config: Config, keys: Array, images: Array) -> Array:
-    """uint8 [N, H, W, C] to pixels from 0 to 255, cut to `config.crop` if that is set."""
-    if not config.augment or images.ndim != 4:
-        return images
-    return jax.vmap(functools.partial(_augment_one, config))(keys, images)
+@dataclass(frozen=True)
+class Augmentation:
+    augment: bool
+    crop: int
+    flips: str
+    jitter: int
+    rotation: float
+    shift: float
+    shear: float
+    zoom: float
+    stain: float
+    contrast: float
+
+    def __call__(self, on: Kernels, keys: Array, images: Array) -> Array:
+        """uint8 [N, H, W, C] to pixels from 0 to 255, cut to `crop` if that is set."""
+        return jax.vmap(functools.partial(self._one, on))(keys, images) if self.augment else images
+
+    def _one(self, on: Kernels, key: Array, image: Array) -> Array:
+        draws = jax.random.uniform(key, (20,), minval=-1)
+        geometry, offset, flips, stain, tone = jnp.split(draws, [6, 8, 11, 17])
+        limits = [self.rotation, self.shear, *[self.shift * len(image)] * 2, *[self.zoom] * 2]
+        if any(limits):
+            rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * jnp.array(limits)
+            image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
+        image = _window(image, self.crop or len(image), self.jitter, offset)
+        moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))
+        for move, draw in zip(moves[: _FLIPS[self.flips]], flips, strict=False):
+            image = jnp.where(draw > 0, move(image), image)
+        image = image.astype(jnp.float32)
+        if self.stain:
+            image = restain(on, image, 1 + self.stain * stain[:3], 0.25 * self.stain * stain[3:])
+        if self.contrast:
+            gain, brightness = 1 + self.contrast * tone[0], 64 * self.contrast * tone[1]
+            image = (image - 128) * gain + 128 + brightness
+        return jnp.clip(image, 0, 255)
 
 
-def _augment_one(config: Config, key: Array, image: Array) -> Array:
-    draws = jax.random.uniform(key, (20,), minval=-1)
-    geometry, offset, flips, stain, tone = jnp.split(draws, [6, 8, 11, 17])
-    if config.rotation or config.shift or config.shear or config.zoom:
-        side = len(image)
-        limits = [config.rotation, config.shear, *[config.shift * side] * 2, *[config.zoom] * 2]
-        rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * jnp.array(limits)
-        image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
-    image = _window(image, config.crop or len(image), config.jitter, offset)
-    moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))
-    for move, draw in zip(moves[: _FLIPS[config.flips]], flips, strict=False):
-        image = jnp.where(draw > 0, move(image), image)
-    image = image.astype(jnp.float32)
-    if config.stain:
-        image = restain(image, 1 + config.stain * stain[:3], 0.25 * config.stain * stain[3:])
-    if config.contrast:
-        gain, brightness = 1 + config.contrast * tone[0], 64 * config.contrast * tone[1]
-        image = (image - 128) * gain + 128 + brightness
-    return jnp.clip(image, 0, 255)
-
-
-def warp(
-    image: Array,
-    rotation: Array,
-    shear: Array,
-    shift: tuple[Array, Array],
-    zoom: tuple[Array, Array],
-) -> Array:
+def warp(image: Array, rotation: Array, shear: Array, shift: _Pair, zoom: _Pair) -> Array:
     """Keras's affine warp of [H, W, C]: degrees, pixels as (x, y), bilinear, edges repeated."""
     height, width, channels = image.shape
     rotation, shear = jnp.deg2rad(rotation), jnp.deg2rad(shear)
@@ -83,11 +88,11 @@ def _window(image: Array, side: int, jitter: int, offset: Array) -> Array:
     return window.reshape(side, side, channels)
 
 
-def restain(image: Array, gains: Array, offsets: Array) -> Array:
+def restain(on: Kernels, image: Array, gains: Array, offsets: Array) -> Array:
     """Scales and shifts the amount of each stain in float [H, W, 3] (Tellez et al., 2018)."""
     mixing = jnp.matmul(np.linalg.inv(_STAINS) * gains[None], _STAINS, precision="highest")
-    together = math.gcd(image.size // 3, 16)  # rows of only three values would not vectorise
-    rows = lax.optimization_barrier(image.reshape(-1, 3 * together))
+    together = math.gcd(image.size // 3, on.pixels_per_row)
+    rows = on.settled(image.reshape(-1, 3 * together))
     density = -jnp.log((rows + 1) / 256) @ jnp.kron(np.eye(together, dtype=np.float32), mixing)
     density += jnp.tile(offsets @ _STAINS, together)[None]
-    return lax.optimization_barrier(256 * jnp.exp(-density) - 1).reshape(image.shape)
+    return on.settled(256 * jnp.exp(-density) - 1).reshape(image.shape)

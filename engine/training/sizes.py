@@ -1,0 +1,19 @@
+"""Sizes that suit the data. Only the data counts, so any machine trains the same model."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from engine.training.optimizers import USUAL_RATES
+
+
+def suited(examples: int, optimizer: str) -> dict[str, Any]:
+    """Values for settings that were left at 0."""
+    scale = examples / 20_000
+    return {
+        "batch_size": int(np.clip(2 ** round(math.log2(examples / 256)), 16, 512)),
+        "epochs": int(np.clip(round(10 * scale**-0.6), 10, 60)),
+        "width": 8 * int(np.clip(round(2 * scale**0.5), 2, 6)),
+        "learning_rate": USUAL_RATES[optimizer],
+    }
