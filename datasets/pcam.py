@@ -7,7 +7,6 @@ import pandas as pd
 from engine.config import Config
 from engine.data import files, sources
 from engine.data.labels import tables
-from engine.data.sources import shards
 from engine.errors import UserError
 
 _PATCHES = {"image_size": 96, "resize": "none", "microns_per_pixel": 0.972, "labelled_centre": 32}
@@ -55,10 +54,10 @@ def find(config: Config) -> pd.DataFrame:
             raise UserError(
                 f"{error} Kaggle's histopathologic-cancer-detection works as it comes."
             ) from None
-    if shards.is_source(config.data):
-        return sources.find_images(config)
-    listing = sources.listing(config)
-    index = sources.find_images(config, listing)
+    index = sources.find_images(config)
+    if not index["label_source"].str.endswith(".h5").any():
+        return index
+    listing = config.part(sources.Source).listing()
     for location in files.locations(files.named(listing, r"_meta\.csv$")):
         index = _with_official_slides(index, tables.read(location))
     return index

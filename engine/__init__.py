@@ -12,9 +12,9 @@ _HOMES = {
     "Config": "engine.config",
     "PatchjetError": "engine.errors",
     "UserError": "engine.errors",
-    "configure": "engine.workflows.recipes",
+    "configure": "engine.recipes",
     "evaluate": "engine.workflows.evaluate",
-    "load": "engine.workflows.model",
+    "load": "engine.workflows.predict",
     "sweep": "engine.workflows.sweep",
     "train": "engine.workflows.train",
 }

@@ -58,12 +58,8 @@ def read_csv(path: Path) -> pd.DataFrame:
     header = pd.read_csv(path, nrows=0).columns
     texts = [name for name in header if name in _TEXT_COLUMNS]
     gaps = {name: [""] for name in header if name not in texts}
-    table = pd.read_csv(
-        path,
-        dtype=dict.fromkeys(texts, str),
-        keep_default_na=False,
-        na_values=gaps,
-    )
+    types = dict.fromkeys(texts, str)
+    table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=gaps)
     escaped = [name for name in texts if table[name].str.startswith("'").any()]
     return table.assign(**{name: table[name].map(unescaped) for name in escaped})
 

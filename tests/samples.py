@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import engine
-from engine.training import checkpoints
+from engine.runs import checkpoints
 
 ROOT = Path(__file__).parents[1]
 SIDE = 16

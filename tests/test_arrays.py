@@ -41,7 +41,7 @@ def test_a_pillow_image_gives_the_pixels_of_its_file(tmp_path, mode, orientation
     path, exif = tmp_path / ("a.tif" if mode in ("CMYK", "I;16B", "F") else "a.png"), Image.Exif()
     exif[0x0112] = orientation
     image.save(path, exif=exif)
-    wanted = decode.read_image(files.of_file(path, path.name))
+    wanted = decode.to_uint8(decode.read_raw(files.of_file(path, path.name)), 0)
     np.testing.assert_array_equal(decode.from_python(Image.open(path), FORM)[0], wanted)
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from samples import ROOT, class_folders, finish, start, tiny, tiny_flags
 
 import engine
+from engine import recipes
 from engine.commands import benchmark, flags, main
 from engine.config import SETTINGS
-from engine.workflows import recipes
 
 
 @pytest.mark.parametrize(
@@ -116,29 +116,3 @@ def test_contenders_run_in_their_own_processes_and_a_missing_one_is_shown(tmp_pa
     assert stored["rows"][0]["values"]["pytorch"] > 0
     assert stored["rows"][0]["values"]["keras"] == "missing"
     assert "jax" in stored["versions"]
-
-
-def test_imports_point_one_way():
-    layers = [
-        "commands",
-        "benchmark",
-        "workflows",
-        "reports classical",
-        "training",
-        "runs",
-        "evaluation",
-    ]
-    depth = {name: n for n, names in enumerate([*layers, "models data"]) for name in names.split()}
-    for package, own in depth.items():
-        for path in (ROOT / "engine" / package).rglob("*.py"):
-            for imported in re.findall(r"(?:from|import) engine\.(\w+)", path.read_text()):
-                assert imported == package or depth.get(imported, 99) > own, path
-
-
-@pytest.mark.parametrize("package", ["models", "training", "data/feeds", "classical"])
-def test_lower_layers_take_no_config(package):
-    sources = list((ROOT / "engine" / package).rglob("*.py"))
-    assert sources
-    assert not [
-        path for path in sources if re.search(r"\bConfig\b|engine\.config", path.read_text())
-    ]

@@ -20,7 +20,7 @@ RGB = np.dstack([5 * X, 7 * Y, 200 - 2 * X - 2 * Y]).astype(np.uint8)
 
 
 def read(path, bit_depth=0):
-    return decode.read_image(files.of_file(path, path.name), bit_depth)
+    return decode.to_uint8(decode.read_raw(files.of_file(path, path.name)), bit_depth)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_too_many_pixels_are_refused_within_a_memory_cap(tmp_path):
     program = (
         "import resource, sys; resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2)\n"
         "from engine.data import files\nfrom engine.data.pixels import decode\n"
-        "decode.read_image(files.of_file(sys.argv[1], 'a.png'))"
+        "decode.read_raw(files.of_file(sys.argv[1], 'a.png'))"
     )
     command = [sys.executable, "-c", program, tmp_path / "a.png"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)

@@ -14,10 +14,9 @@ import pytest
 from samples import class_folders, save
 
 import engine
-from engine import UserError
+from engine import UserError, recipes
 from engine.data import files
 from engine.data.labels.matching import Matcher
-from engine.workflows import recipes
 
 
 def build(root, paths, **tables):

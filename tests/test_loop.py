@@ -11,7 +11,7 @@ from models import classifier
 from engine import Config
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
-from engine.data.inputs import InMemory
+from engine.data.stores import InMemory
 from engine.errors import Interrupted, PatchjetError
 from engine.models.preprocessing import Rows
 from engine.progress import Stopwatch, quiet

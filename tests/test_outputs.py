@@ -56,7 +56,7 @@ def test_a_command_may_replace_its_own_output(run, images, tmp_path, cli, form):
 def test_a_crashed_baseline_runs_again_and_a_finished_one_is_kept(tmp_path, monkeypatch):
     config = engine.configure("wdbc", workdir=tmp_path, report=False)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(baseline, "_write_best", lambda *_: 1 / 0)
+        patch.setattr(baseline, "pooled", lambda *_: 1 / 0)
         baseline.baseline(config)
     assert baseline.baseline(config)["auc"][0] > 0.95
     with pytest.raises(UserError, match="already holds"):

@@ -16,8 +16,8 @@ import engine
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import Scored
 from engine.models import introspection
-from engine.reports import pages
-from engine.workflows import publish
+from engine.reports import pages, scores
+from engine.reports.pictures import Gallery
 from engine.workflows.inspect import inspect
 
 MARKUP = "<img src=x onerror=alert(1)>$a^$"
@@ -87,7 +87,7 @@ def test_a_hundred_classes_still_give_a_short_page(tmp_path):
     table = decision.table(examples.assign(id="x"), rng.dirichlet(np.ones(100), 5000))
     marks = pd.DataFrame({"trained_on": [False], "in_trained_groups": [False]})
     scored = Scored(table, decision, marks, "valid", "", "", 0)
-    sections = publish.score_sections(scored, scored.scores(), None, engine.Config())
+    sections = scores.sections(scored, scored.scores(), Gallery(lambda ids: [""] * len(ids)))
     pages.write(tmp_path / "page.html", "scores.html", **sections)
     assert (tmp_path / "page.html").read_text().count("<tr>") == 21
 

@@ -10,7 +10,7 @@ from samples import SIDE, class_folders, picture, save, tiny, tiny_flags
 from sklearn.metrics import recall_score
 
 import engine
-from engine import UserError, storage
+from engine import UserError, assembly, recipes, storage
 
 
 def site(root, seed, labels):
@@ -108,15 +108,13 @@ def test_a_sweeps_one_threshold_meets_the_recall_and_its_choices_are_told(tmp_pa
 
 
 def test_folds_of_any_size_train_one_network(tmp_path):
-    from engine.workflows import loading, recipes, study
-
     data = class_folders(tmp_path, {"normal": 30, "tumour": 30})
     names = [f"{path.parent.name}/{path.name}" for path in sorted(data.rglob("*.png"))]
     patients = np.tile(np.repeat(list("abc"), [20, 6, 4]), 2)
     pd.DataFrame({"file": names, "patient": patients}).to_csv(data / "patients.csv", index=False)
     config = tiny(data, "", folds=3)
-    loaded = loading.load(recipes.find(config), config, False, lambda _: None)[0]
-    folds = [study.plan(loaded, config.replace(fold=fold)) for fold in range(3)]
+    loaded = assembly.load(config, recipes.find(config), False, lambda _: None)[0]
+    folds = [assembly.holdout(config.replace(fold=fold), loaded) for fold in range(3)]
     assert sorted(len(fold.train.rows) for fold in folds) == [20, 48, 52]
     assert [fold.nominal_inputs for fold in folds] == [40, 40, 40]
 

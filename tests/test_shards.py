@@ -9,15 +9,13 @@ import pytest
 from samples import SIDE, class_folders, tiny
 
 import engine
-from engine import UserError
-from engine.data import dataset
+from engine import UserError, assembly, recipes
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
-from engine.data.pixels.cache import Decoding
 from engine.data.sources import shards
 from engine.progress import quiet
 from engine.training import devices
-from engine.workflows import recipes, train
+from engine.workflows import train
 from engine.workflows.pack import pack
 
 tfds = shards.tfds()
@@ -37,7 +35,7 @@ def packed(tmp_path_factory):
 
 def survey(data, keep_pixels=True, **settings):
     config = engine.configure("images", data=data, image_size=SIDE, **settings)
-    return dataset.survey(recipes.find(config), config.part(Decoding), keep_pixels, quiet)
+    return assembly.inputs(config).load(recipes.find(config), keep_pixels, quiet)
 
 
 def test_tfds_opens_our_shards_and_finds_the_original_bytes(packed):
@@ -155,8 +153,6 @@ def test_tfdss_own_builders(tmp_path, monkeypatch, config, name, names, extra):
     builder.download_and_prepare(
         download_config=tfds.download.DownloadConfig(try_download_gcs=False)
     )
-    index = dataset.survey(
-        recipes.find(config), config.part(Decoding), True, quiet
-    ).index.sort_values("id")
+    index = assembly.inputs(config).load(recipes.find(config), True, quiet).index.sort_values("id")
     assert index["label"].tolist() == names * 2
     assert index["digest"].is_unique

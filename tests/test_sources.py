@@ -9,13 +9,11 @@ import pytest
 from samples import SIDE, class_folders, picture, save
 
 import engine
-from engine import UserError
-from engine.data import dataset, files, inputs
-from engine.data.pixels import cache
-from engine.data.pixels.cache import Decoding
+from engine import UserError, assembly, recipes
+from engine.data import dataset, files, stores
+from engine.data.pixels import surveys
 from engine.errors import PatchjetError
 from engine.progress import quiet
-from engine.workflows import recipes
 
 
 def find(config, data, **settings):
@@ -31,7 +29,7 @@ def touch(root, *names):
 
 def survey(data, config="images", progress=quiet):
     config = engine.configure(config, data=data, image_size=SIDE)
-    return dataset.survey(recipes.find(config), config.part(Decoding), True, progress)
+    return assembly.inputs(config).load(recipes.find(config), True, progress)
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -58,7 +56,7 @@ def test_official_hdf5_files_plain_and_gzipped(tmp_path):
         path.with_suffix(".h5.gz").write_bytes(gzip.compress(path.read_bytes()))
         path.unlink()
     data = survey(tmp_path, "pcam")
-    np.testing.assert_array_equal(inputs.read(data.inputs, np.arange(8)), np.concatenate(pixels))
+    np.testing.assert_array_equal(stores.read(data.store, np.arange(8)), np.concatenate(pixels))
     assert "".join(data.index["label"]) == "01100110"
     assert (data.index["group"] == data.index["split"] + "_slide").all()
 
@@ -126,7 +124,7 @@ def test_the_cache_is_reused_until_a_file_changes(tmp_path):
     assert not events
     new = picture(np.random.default_rng(9), 2)
     save(tmp_path / "a/0000.png", new)
-    np.testing.assert_array_equal(inputs.read(survey(tmp_path).inputs, np.arange(1))[0], new)
+    np.testing.assert_array_equal(stores.read(survey(tmp_path).store, np.arange(1))[0], new)
 
 
 def test_an_interrupted_decode_leaves_nothing_that_is_trusted(tmp_path, images, monkeypatch):
@@ -136,8 +134,8 @@ def test_an_interrupted_decode_leaves_nothing_that_is_trusted(tmp_path, images, 
     copy = shutil.copytree(images, tmp_path / "copy")
     with pytest.raises(KeyboardInterrupt):
         survey(copy, progress=interrupt)
-    monkeypatch.setattr(cache, "_PROCESSES_FROM", 0)  # the path that large sets take
-    again, first = (inputs.read(survey(path).inputs, np.arange(103)) for path in (copy, images))
+    monkeypatch.setattr(surveys, "_PROCESSES_FROM", 0)  # the path that large sets take
+    again, first = (stores.read(survey(path).store, np.arange(103)) for path in (copy, images))
     np.testing.assert_array_equal(again, first)
 
 
@@ -180,10 +178,10 @@ def test_too_many_classes_are_refused(tmp_path, cli):
 def test_cached_pixels_are_read_in_any_order(tmp_path, rows):
     pixels = np.random.default_rng(0).integers(256, size=(3000, 8, 8, 3), dtype=np.uint8)
     pixels.tofile(tmp_path / "pixels")
-    cached, rows = inputs.Cached(tmp_path / "pixels", (8, 8, 3)), np.array(rows, int)
-    np.testing.assert_array_equal(inputs.read(cached, rows), pixels[rows])
+    cached, rows = stores.Cached(tmp_path / "pixels", (8, 8, 3)), np.array(rows, int)
+    np.testing.assert_array_equal(stores.read(cached, rows), pixels[rows])
     with pytest.raises(PatchjetError, match="cut short"):
-        inputs.read(cached, np.array([2998, 3000]))
+        stores.read(cached, np.array([2998, 3000]))
 
 
 def test_a_broken_link_is_named_and_the_rest_is_read(tmp_path):

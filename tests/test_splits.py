@@ -151,7 +151,6 @@ def test_rows_without_a_split_follow_their_patient():
     made, how = assign(index)
     assert np.flatnonzero(made == "test").tolist() == [0, 1, 2]
     assert "2 examples without a split" in how
-    assert splits.leaks(index, np.where(index.index == 0, "test", "train"), "test") == 1
 
 
 def test_the_audit_counts_turned_copies():

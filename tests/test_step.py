@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 from engine.config import AUGMENTATION, Config, names_in
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch
-from engine.data.inputs import InMemory
+from engine.data.stores import InMemory
 from engine.models import kernels
 from engine.models.layers import Dropout, Mode
 from engine.training import devices, initial_weights, optimizers, scoring, step

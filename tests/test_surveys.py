@@ -11,20 +11,19 @@ import tifffile
 from samples import class_folders, save
 
 import engine
-from engine.data import dataset, files, inputs
+from engine import assembly, recipes
+from engine.data import files, stores
 from engine.data.pixels import copies, decode, depth
-from engine.data.pixels.cache import Decoding
 from engine.data.sources import shards
 from engine.errors import PatchjetError, UserError
 from engine.progress import quiet
-from engine.workflows import recipes
 from engine.workflows.pack import pack
 
 
 def survey(root, keep_pixels=True, **settings):
     config = engine.configure("images", data=root, **{"image_size": 32} | settings)
     found = files.list_files(root).assign(label="a", left_out="")
-    return dataset.survey(found, config.part(Decoding), keep_pixels, quiet)
+    return assembly.inputs(config).load(found, keep_pixels, quiet)
 
 
 def scene(rng, side=64):
@@ -52,7 +51,7 @@ def test_one_scale_keeps_brightness_despite_a_hot_pixel(tmp_path, dtype, levels,
         image[5, 5] = 255 if dtype == "uint8" else 65535
         tifffile.imwrite(tmp_path / f"{number}.tif", image)
     assert depth.fitted_depth(survey(tmp_path).index["brightest"]) == bits
-    pixels = inputs.read(survey(tmp_path, bit_depth=bits).inputs, np.arange(3))
+    pixels = stores.read(survey(tmp_path, bit_depth=bits).store, np.arange(3))
     assert pixels[:, 0, 0, 0].tolist() == wanted
     assert (pixels[:, 5, 5] == 255).all()
 
@@ -142,7 +141,7 @@ def test_the_cache_tries_its_problems_again(tmp_path, monkeypatch):
         assert [len(survey(tmp_path).skipped) for _ in range(2)] == [1, 1]
     data = survey(tmp_path)
     assert data.skipped.empty
-    assert inputs.read(data.inputs, np.arange(3)).min() > 0
+    assert stores.read(data.store, np.arange(3)).min() > 0
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENOMEM])

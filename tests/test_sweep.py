@@ -4,9 +4,8 @@ import pytest
 from samples import TINY, contents, weights
 
 import engine
-from engine import UserError, storage
+from engine import UserError, recipes, storage
 from engine.data.sources import tabular
-from engine.workflows import recipes
 
 SHORT = {"epochs": 4, "report": False}
 

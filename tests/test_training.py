@@ -14,10 +14,10 @@ from samples import ROOT, SIDE, class_folders, contents, picture, tiny, tiny_fla
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import engine
-from engine import storage
+from engine import assembly, storage
 from engine.progress import Advance, EpochEnded, quiet
-from engine.training import checkpoints
-from engine.workflows import publish, study
+from engine.reports import pages
+from engine.runs import checkpoints
 from engine.workflows.train import load_data
 
 
@@ -110,7 +110,7 @@ def test_unreadable_files_are_left_out_listed_and_counted(images, tmp_path, cli)
 
 def test_class_weights_and_the_cost_of_a_miss(images, tmp_path):
     config = tiny(images, tmp_path, balance_classes=True, miss_cost=3)
-    planned = study.plan(load_data(config, quiet, None)[0], config)
+    planned = assembly.holdout(config, load_data(config, quiet, None)[0])
     _, labels, weight = planned.weighted(planned.train)
     assert weight[labels == 1].sum() == pytest.approx(3 * weight[labels == 0].sum())
 
@@ -146,7 +146,7 @@ def test_the_documented_config_file_with_its_own_model(tmp_path, cli):
 
 
 def test_a_failure_while_drawing_costs_no_result(images, tmp_path, monkeypatch):
-    monkeypatch.setattr(publish.pages, "write", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(pages, "write", lambda *_, **__: 1 / 0)
     events = []
     assert engine.train(tiny(images, tmp_path, report=True), events.append).metrics["auc"] > 0.9
     assert "could not be drawn" in events[-1].text

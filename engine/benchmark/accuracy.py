@@ -7,12 +7,12 @@ from pathlib import Path
 
 import xxhash
 
+from engine import recipes
 from engine.benchmark import processes
 from engine.benchmark.bench import Bench
 from engine.benchmark.job import Job
 from engine.data import files
 from engine.errors import UserError
-from engine.workflows import recipes
 
 _RECIPES = ("pcam:quick", "pcam:fast", "pcam", "pcam:best")
 _SEEDS = (0, 1)
@@ -22,10 +22,8 @@ _VIEWS = 4  # for our recipes and the ResNet alike
 def time_to_accuracy(bench: Bench) -> None:
     index = bench.workloads.index
     index = index[index["split"].isin(["train", "valid"])]
-    if not bench.data or index["split"].nunique() < 2 or (index["kind"] != "file").any():
-        raise UserError(
-            "This suite needs --data with unpacked train/ and valid/ folders of real patches."
-        )
+    if not bench.data or index["split"].nunique() < 2 or not Path(bench.data).is_dir():
+        raise UserError("This suite needs --data with train/ and valid/ folders of real patches.")
     manifest = str(bench.scratch / "manifest.csv")
     index.rename(columns={"file": "path"})[["path", "label", "split"]].to_csv(manifest, index=False)
     digests = map(xxhash.xxh3_64_hexdigest, map(files.read_bytes, files.locations(index)))

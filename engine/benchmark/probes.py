@@ -9,24 +9,18 @@ import jax
 import numpy as np
 import psutil
 
-from engine import host, parallel
+from engine import assembly, host, parallel, recipes
 from engine.benchmark.job import RATE, Job, Result, serve, step_rate
 from engine.config import Config
 from engine.data import dataset, files, sources
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
-from engine.data.inputs import InMemory
 from engine.data.pixels import decode
-from engine.data.pixels.cache import Decoding
-from engine.models.classifier import Classifier
-from engine.models.network import Architecture
-from engine.models.preprocessing import Pictures
+from engine.data.stores import InMemory
 from engine.progress import Advance, EpochEnded, Event, quiet
-from engine.targets import OneClass
 from engine.training import devices, initial_weights
 from engine.training.step import Learning, Step, trainer
-from engine.workflows import recipes
-from engine.workflows.model import load
+from engine.workflows.predict import load
 from engine.workflows.train import train
 
 _WINDOW_SECONDS = 12
@@ -40,8 +34,7 @@ def _steps(job: Job, precision: str, most_devices: int | None = None) -> Callabl
     """run(n), which takes n more steps on one batch, and gives the sum of all losses so far."""
     config = Config(model=job.model, image_size=job.image_size, channels=job.channels)
     config = config.replace(optimizer=job.optimizer, schedule="constant")
-    network, dtype = config.part(Architecture).network(1), devices.compute_type(precision)
-    model = Classifier(config.part(Pictures), network, OneClass(("0", "1")), dtype)
+    model = assembly.classifier(config.replace(precision=precision), assembly.inputs(config), "01")
     step = Step(model, config.part(Learning))
     images, rows = _random_images(job, job.batch_size), np.arange(job.batch_size, dtype=np.int32)
     sharding = devices.by_lane(job.batch_size, most_devices)
@@ -94,7 +87,7 @@ def _rate(work: Callable[[], object], amount: int) -> float:
 
 
 def _files(job: Job) -> list[files.Location]:
-    return files.locations(sources.find_unlabelled(Config(data=job.manifest)))
+    return files.locations(sources.Source(job.manifest).unlabelled())
 
 
 def _decoding_rate(job: Job, found: list[files.Location]) -> float:
@@ -117,8 +110,8 @@ def read(job: Job) -> Result:
 
 
 def _surveyed(job: Job, keep_pixels: bool) -> dataset.Dataset:
-    config = recipes.configure("pcam", data=job.manifest)
-    return dataset.survey(recipes.find(config), config.part(Decoding), keep_pixels, quiet)
+    found, inputs = assembly.find(recipes.configure("pcam", data=job.manifest))
+    return inputs.load(found, keep_pixels, quiet)
 
 
 def index(job: Job) -> Result:
@@ -132,7 +125,7 @@ def load_only(job: Job) -> Result:
     data, sharding = _surveyed(job, False), devices.by_lane(job.batch_size)
     rows = data.index["first"].to_numpy()
     lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN)
-    feed = feeds.StreamFeed(data.inputs, Batch(rows, 0 * rows, np.ones(len(rows))), lanes, sharding)
+    feed = feeds.StreamFeed(data.store, Batch(rows, 0 * rows, np.ones(len(rows))), lanes, sharding)
     for epoch in range(job.epochs):
         started = time.perf_counter()
         for batch in feed.batches(0, epoch):

@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
+from engine import recipes
 from engine.benchmark.bench import Bench, Contenders
 from engine.benchmark.job import RATE, Job
 from engine.data.sources import tabular
-from engine.workflows import recipes
 
 CNN7_BN = ("--config=pcam:reference", "--balanced_subset=0", "--patience=0")
 _STEPS = (

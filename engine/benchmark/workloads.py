@@ -10,12 +10,11 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine import host, parallel
+from engine import host, parallel, recipes
 from engine.data import files
 from engine.data.pixels import decode
 from engine.data.sources import synthetic
 from engine.errors import UserError
-from engine.workflows import recipes
 
 _SIDE = 96
 _ENCODING = {".tif": [cv2.IMWRITE_TIFF_COMPRESSION, 1], ".jpg": [cv2.IMWRITE_JPEG_QUALITY, 75]}
@@ -87,9 +86,7 @@ class Workloads:
         mosaics = np.resize(self._patches[0], (64, 3, 3, _SIDE, _SIDE, 3)).swapaxes(2, 3)
         paving = mosaics.reshape(64, 3 * _SIDE, 3 * _SIDE, 3)[:, :tile, :tile]
         glass = np.full((tile, tile, 3), 243, np.uint8)
-        encoded = [
-            cv2.imencode(".jpg", image[..., ::-1])[1].tobytes() for image in (*paving, glass)
-        ]
+        encoded = [cv2.imencode(".jpg", rgb[..., ::-1])[1].tobytes() for rgb in (*paving, glass)]
 
         def tiles(length: int) -> Iterator[bytes]:
             across = -(-length // tile)

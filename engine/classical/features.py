@@ -1,11 +1,18 @@
 """Families of image features. None learns from the data, so each is computed once for all folds."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
 from skimage import feature
 
+from engine import parallel
+from engine.errors import UserError, some, suggestion
+from engine.progress import Advance, Progress
+
+_USUAL = ("histogram", "blue_shift", "edges", "pyramid", "haralick", "tissue")
+_PROCESSES_FROM = 2000  # images
 # Typical mean and spread of H&E tissue in OpenCV's 8-bit Lab.
 _LAB_MEAN, _LAB_SPREAD = np.array([160, 155, 115]), np.array([35, 8, 7])
 _HUES = 36
@@ -122,6 +129,28 @@ def evened(image: np.ndarray) -> np.ndarray:
 def extract(names: Sequence[str], even_stain: bool, images: np.ndarray) -> dict[str, np.ndarray]:
     """float32 [N, features] by family, for uint8 [N, H, W, C]."""
     prepared = [evened(image) for image in images] if even_stain else images
-    return {
-        name: np.array([FAMILIES[name](image) for image in prepared], np.float32) for name in names
-    }
+    return {name: np.array(list(map(FAMILIES[name], prepared)), np.float32) for name in names}
+
+
+def measured(
+    read: Callable[[np.ndarray], np.ndarray],
+    rows: np.ndarray,
+    asked: Sequence[str],
+    normalise_stain: bool,
+    progress: Progress,
+) -> dict[str, np.ndarray]:
+    """The families that were `asked` for, or the usual ones, of the images in these rows."""
+    for name in set(asked) - set(FAMILIES):
+        raise UserError(f"There are no features called {name}. {suggestion(name, list(FAMILIES))}")
+    sample = read(rows[:: 1 + len(rows) // 64])
+    unfit = NEED_COLOUR if (sample == sample[..., :1]).all() else ()
+    if wrong := [name for name in asked if name in unfit]:
+        raise UserError(f"--features={some(wrong)} needs colour, and these images are grey.")
+    names = tuple(dict.fromkeys(asked or (name for name in _USUAL if name not in unfit)))
+    spread = parallel.in_processes if len(rows) >= _PROCESSES_FROM else parallel.in_threads
+    images = map(read, np.array_split(rows, 1 + len(rows) // 128))
+    parts, done = [], 0
+    for part in spread(functools.partial(extract, names, normalise_stain), images):
+        parts.append(part)
+        progress(Advance("computing features", done := done + len(part[names[0]]), len(rows)))
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}

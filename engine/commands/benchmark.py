@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.commands import flags
 from engine.commands.flags import Option
+from engine.commands.terminal import Terminal
 
 SUITES = ("train", "networks", "predict", "slide", "commands", "scale", "accuracy", "gpu")
 OPTIONS = [
@@ -22,14 +23,12 @@ OPTIONS = [
 SETTINGS = ["cache_dir"]
 
 
-def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
     output = flags.output_file(options.output, ".json")
 
     from engine.benchmark import bench, runner
-    from engine.commands.terminal import Terminal
 
-    with Terminal() as terminal:
-        options.output, options.repeats = output, max(options.repeats, 1)
-        cache_dir = settings.get("cache_dir", "")
-        rows = runner.run(cache_dir=cache_dir, progress=terminal, **vars(options))
+    options.output, options.repeats = output, max(options.repeats, 1)
+    cache_dir = settings.get("cache_dir", "")
+    rows = runner.run(cache_dir=cache_dir, progress=terminal, **vars(options))
     print("\n".join(map(bench.line, rows)))

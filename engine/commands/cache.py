@@ -9,12 +9,13 @@ from typing import Any
 
 from engine import host
 from engine.commands.flags import Option
+from engine.commands.terminal import Terminal
 
 OPTIONS = [Option("clear", False, "Delete it.")]
 SETTINGS = ["cache_dir"]
 
 
-def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
+def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
     for part in host.CACHE_PARTS:
         folder = host.cache_root(settings.get("cache_dir", "")) / part
         if folder.is_dir():

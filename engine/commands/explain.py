@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.commands import flags
 from engine.commands.flags import Option
+from engine.commands.terminal import Terminal, table
 
 OPTIONS = [
     flags.WORKDIR,
@@ -20,13 +21,11 @@ OPTIONS = [
 SETTINGS = flags.MODEL_SETTINGS
 
 
-def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
-    from engine.commands.terminal import Terminal, table
+def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
     from engine.workflows.explain import explain
-    from engine.workflows.model import load
+    from engine.workflows.predict import load
 
     page = flags.output_file(options.output, ".html")
     model = load(options.workdir, options.config, **settings)
-    with Terminal() as terminal:
-        print(table(explain(model, Path(options.data), page, options.layer, terminal)))
-        terminal.say(f"Open {page}.")
+    print(table(explain(model, Path(options.data), page, options.layer, terminal)))
+    terminal.say(f"Open {page}.")

@@ -20,11 +20,8 @@ class Option(NamedTuple):
 
 
 WORKDIR = Option("workdir", None, "The folder of a run, or of a sweep to use as an ensemble.")
-CONFIG = Option(
-    "config",
-    None,
-    "pcam, dogs_vs_cats, pneumonia, wdbc, prostate, demo, images, table; NAME:RECIPE; or a file.",
-)
+_BUILT_IN = "pcam, dogs_vs_cats, pneumonia, wdbc, prostate, demo, images, table"
+CONFIG = Option("config", None, f"{_BUILT_IN}; NAME:RECIPE; or a file.")
 MODEL_FILE = Option("config", "", "The Python file of a run that has a model of its own.")
 EVERY_SETTING = [name for name in SETTINGS if name != "config"]
 _TILING = ["verdict", "stride", "skip_edges", "image_microns_per_pixel"]
@@ -42,9 +39,8 @@ def parse(
 ) -> tuple[SimpleNamespace, dict[str, Any]]:
     """Every option's value, and the settings that were given."""
     values = flags.FlagValues()
-    defaults = {name: SETTINGS[name].default for name in settings} | {
-        o.name: o.default for o in options
-    }
+    defaults = {name: SETTINGS[name].default for name in settings}
+    defaults |= {option.name: option.default for option in options}
     for name, default in defaults.items():
         define = _DEFINE.get(type(default), flags.DEFINE_string)
         define(name, default, name, flag_values=values, allow_overwrite=False)
@@ -58,17 +54,14 @@ def parse(
     except flags.Error as error:
         raise UserError(f"{error}. See --help.") from None
     if stray:
-        raise UserError(
-            f"{stray[0]} is not a flag. Write flags as --name=value, after the command."
-        )
+        raise UserError(f"{stray[0]} is not a flag. Write --name=value, after the command.")
     for option in options:
         value = values[option.name].value
         if option.default is None and not value:
             raise UserError(f"--{option.name} is required: {option.help}")
         if option.choices and value != option.default and value not in option.choices:
-            raise UserError(
-                f"--{option.name} cannot be {value}. {suggestion(str(value), option.choices)}"
-            )
+            advice = suggestion(str(value), option.choices)
+            raise UserError(f"--{option.name} cannot be {value}. {advice}")
     given = {name: values[name].value for name in settings if values[name].present}
     return SimpleNamespace(**{o.name: values[o.name].value for o in options}), given
 
@@ -97,24 +90,15 @@ def variation(text: str) -> tuple[str, list[Any]]:
 
 
 def describe(name: str, command: ModuleType) -> str:
-    topics = {
-        "Options": [
-            _line(o.name, o.help + " Required." * (o.default is None), o.choices)
-            for o in command.OPTIONS
-        ]
-    }
-    for setting in (SETTINGS[name] for name in SETTINGS if name in command.SETTINGS):
-        about = setting.metadata
-        topics.setdefault(about["topic"], []).append(
-            _line(setting.name, about["help"], about["choices"])
-        )
+    described = ((o, o.help + " Required." * (o.default is None)) for o in command.OPTIONS)
+    topics = {"Options": [_line(option.name, text, option.choices) for option, text in described]}
+    for own, about in ((n, SETTINGS[n].metadata) for n in SETTINGS if n in command.SETTINGS):
+        topics.setdefault(about["topic"], []).append(_line(own, about["help"], about["choices"]))
     sections = [f"{topic}:\n" + "\n".join(lines) for topic, lines in topics.items() if lines]
     return "\n\n".join([f"patchjet {name}: {str(command.__doc__).strip()}", *sections])
 
 
 def _line(name: str, text: str, choices: Sequence[Any]) -> str:
     listed = f" One of {', '.join(map(str, choices))}." if choices else ""
-    flag = f"  --{name}".ljust(29)
-    return textwrap.fill(
-        (text + listed).strip(), 100, initial_indent=flag, subsequent_indent=" " * 29
-    )
+    flag, rest = f"  --{name}".ljust(29), " " * 29
+    return textwrap.fill((text + listed).strip(), 100, initial_indent=flag, subsequent_indent=rest)

@@ -1,5 +1,6 @@
 """Choosing the command, and turning errors into an exit status."""
 
+import contextlib
 import errno
 import gc
 import importlib
@@ -10,21 +11,12 @@ from typing import NoReturn
 
 from engine import host
 from engine.commands import flags
+from engine.commands.terminal import Terminal
 from engine.errors import Interrupted, PatchjetError, UserError, suggestion
 
 # A command's module imports its work only when it runs, so that help and typos answer at once.
-COMMANDS = (
-    "train",
-    "evaluate",
-    "predict",
-    "inspect",
-    "explain",
-    "sweep",
-    "baseline",
-    "pack",
-    "benchmark",
-    "cache",
-)
+COMMANDS: tuple[str, ...] = ("train", "evaluate", "predict", "inspect", "explain", "sweep")
+COMMANDS += ("baseline", "pack", "benchmark", "cache")
 _QUIET_LIBRARIES = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "0",  # whose notice no log level hides
@@ -67,14 +59,8 @@ def run(arguments: list[str]) -> int:
         return _fail("out of memory. Try --feed=stream, or a smaller --batch_size.", 1)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = (
-            "Make room and run the command again."
-            if full
-            else "Check the path and its permissions."
-        )
-        return _fail(
-            f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}", 1 if full else 2
-        )
+        remedy = "Make room and run it again." if full else "Check the path and its permissions."
+        return _fail(f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}", 2 - full)
     return 0
 
 
@@ -87,14 +73,13 @@ def _dispatch(arguments: list[str]) -> None:
     if not arguments or {"-h", "--help", "--helpfull"} & set(rest):
         print(("" if named else _overview()) + flags.describe(name, command))
     else:
-        command.run(*flags.parse(rest, command.OPTIONS, command.SETTINGS))
+        with contextlib.closing(Terminal()) as terminal:
+            command.run(*flags.parse(rest, command.OPTIONS, command.SETTINGS), terminal)
 
 
 def _overview() -> str:
-    modules = {name: importlib.import_module(f"engine.commands.{name}") for name in COMMANDS}
-    lines = [
-        f"  {name:<10} {str(module.__doc__).splitlines()[0]}" for name, module in modules.items()
-    ]
+    texts = (str(importlib.import_module(f"engine.commands.{name}").__doc__) for name in COMMANDS)
+    lines = [f"  {n:<10} {text.splitlines()[0]}" for n, text in zip(COMMANDS, texts, strict=True)]
     return "Commands (each has its own --help; train is the default):\n" + "\n".join(lines) + "\n\n"
 
 

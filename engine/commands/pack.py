@@ -10,20 +10,16 @@ from typing import Any
 
 from engine.commands import flags
 from engine.commands.flags import Option
+from engine.commands.terminal import Terminal
 from engine.config import LABELS, names_in
 
 OPTIONS = [flags.CONFIG, Option("output", None, "A new folder for the shards.")]
 SETTINGS = ["data", "download", "cache_dir", *names_in(LABELS)]
 
 
-def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
-    from engine.commands.terminal import Terminal
-    from engine.workflows import recipes
+def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
+    from engine import recipes
     from engine.workflows.pack import pack
 
-    with Terminal() as terminal:
-        print(
-            json.dumps(
-                pack(recipes.configure(options.config, **settings), Path(options.output), terminal)
-            )
-        )
+    config = recipes.configure(options.config, **settings)
+    print(json.dumps(pack(config, Path(options.output), terminal)))

@@ -3,9 +3,7 @@
 import re
 import sys
 import time
-from typing import Any, Self
-
-import tqdm
+from typing import Any
 
 from engine.progress import Advance, EpochEnded, Event, Note
 
@@ -16,12 +14,6 @@ class Terminal:
     def __init__(self) -> None:
         self._bar: Any = None
         self._logged = time.monotonic()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._close()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -37,14 +29,16 @@ class Terminal:
                 self._advance(event)
 
     def say(self, text: str) -> None:
-        self._close()
+        self.close()
         print(printable(text), file=sys.stderr, flush=True)
         self._logged = time.monotonic()
 
     def _advance(self, event: Advance) -> None:
         stage, on_terminal = printable(event.stage), sys.stderr.isatty()
         if self._bar is None or self._bar.desc != stage:
-            self._close()
+            self.close()
+            import tqdm
+
             self._bar = tqdm.tqdm(
                 desc=stage,
                 total=event.total,
@@ -55,13 +49,13 @@ class Terminal:
             )
         self._bar.update(event.done - self._bar.n)
         if event.done == event.total:
-            self._close()
+            self.close()
         elif not on_terminal and time.monotonic() - self._logged > _LOG_SECONDS:
             text = self._bar.format_meter(**self._bar.format_dict | {"ncols": 0})
             print(text, file=sys.stderr, flush=True)
             self._logged = time.monotonic()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None

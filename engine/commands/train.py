@@ -12,14 +12,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from engine.commands import flags
+from engine.commands.terminal import Terminal, figure, printable
 
 OPTIONS = [flags.CONFIG]
 SETTINGS = flags.EVERY_SETTING
 
 
-def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
-    from engine.commands.terminal import Terminal, printable
-    from engine.workflows import recipes
+def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
+    from engine import recipes
 
     default_folder = Path("runs", Path(options.config.replace(":", "_")).stem)
     config = recipes.configure(options.config, **{"workdir": default_folder} | settings)
@@ -27,8 +27,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
     from engine.training import cluster
     from engine.workflows.train import train
 
-    with Terminal() as terminal:
-        finished = train(config, lambda event: terminal(event) if cluster.is_leader() else None)
+    finished = train(config, lambda event: terminal(event) if cluster.is_leader() else None)
     if cluster.is_leader():
         print(printable(_summary(finished.metrics)))
         program = "python launch.py" if sys.argv[0].endswith("launch.py") else "patchjet"
@@ -42,7 +41,6 @@ def run(options: SimpleNamespace, settings: dict[str, Any]) -> None:
 
 
 def _summary(metrics: dict[str, Any]) -> str:
-    from engine.commands.terminal import figure
     from engine.evaluation.scored import cautions
 
     positive = metrics["positive_class"]

@@ -6,18 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from engine.data import inputs
-from engine.data.pixels import cache, decode
 from engine.data.sources import tabular
+from engine.data.stores import Store
 from engine.errors import UserError, some
 from engine.progress import Note, Progress
 
 
 @dataclass(frozen=True)
 class Dataset:
-    # Also digest, fingerprint, copy_set, brightest, and the `count` rows of `inputs` from `first`.
+    # Also digest, fingerprint, copy_set, and the `count` rows of the store from `first`.
     index: pd.DataFrame
-    inputs: inputs.Inputs
+    store: Store
     skipped: pd.DataFrame  # id, problem
     left_out: dict[str, int]  # examples without a label, by reason
 
@@ -27,47 +26,31 @@ class Dataset:
 
     @property
     def bytes(self) -> int:
-        size = math.prod(self.inputs.shape) * np.dtype(self.inputs.dtype).itemsize
+        size = math.prod(self.store.shape) * np.dtype(self.store.dtype).itemsize
         return size * int(self.index["count"].sum())
 
 
 def input_rows(examples: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of `inputs` for these examples, and the position of the example that owns each."""
+    """The store's rows for these examples, and the position of the example that owns each."""
     counts = examples["count"].to_numpy()
     owners = np.repeat(np.arange(len(examples)), counts)
     offsets = examples["first"].to_numpy() - (np.cumsum(counts) - counts)
     return offsets[owners] + np.arange(len(owners)), owners
 
 
-def survey(
-    found: pd.DataFrame, how: cache.Decoding, keep_pixels: bool, progress: Progress
-) -> Dataset:
-    """Reads every labelled example once. Those with a problem move to `skipped`."""
-    index = found[found["label"] != ""].reset_index(drop=True)
-    if index.empty:
-        raise UserError(
-            f"Nothing in {how.data} has a label. It needs class folders or a label table."
-        )
-    problems = pd.Series([], dtype=str)
-    source: inputs.Inputs
-    if features := tabular.features_of(index):
-        values = tabular.values(index, features)
-        source = inputs.InMemory(values)
-        digests = decode.digests_of(values)
-        index = index.assign(digest=digests, fingerprint=digests, brightest=0.0, count=1)
-        index["copy_set"] = pd.factorize(digests)[0]
-    else:
-        seen, source = cache.decoded(index, how, keep_pixels, progress)
-        height, width = seen.sizes.T
-        index = index.assign(digest=seen.digests, count=seen.counts, height=height, width=width)
-        index = index.assign(fingerprint=seen.fingerprints, brightest=seen.brightest)
-        index["copy_set"] = seen.copy_sets
-        problems = pd.Series(seen.problems, seen.problem_rows, dtype=str)
+def labelled(found: pd.DataFrame, source: str) -> pd.DataFrame:
+    if (found["label"] == "").all():
+        raise UserError(f"Nothing in {source} has a label. It needs class folders or a table.")
+    return found[found["label"] != ""].reset_index(drop=True)
+
+
+def of(found: pd.DataFrame, facts: pd.DataFrame, store: Store) -> Dataset:
+    """`facts` has a row for each labelled example. Those with a problem move to `skipped`."""
+    index = labelled(found, "").assign(**facts.to_dict("series"))
     index["first"] = np.cumsum(index["count"].to_numpy(np.int64)) - index["count"]
-    skipped = pd.DataFrame({"id": index["id"][problems.index], "problem": problems})
-    usable = index.drop(problems.index).reset_index(drop=True)
-    left_out = found["left_out"][found["label"] == ""].value_counts()
-    return Dataset(usable, source, skipped.reset_index(drop=True), left_out.to_dict())
+    usable, left_out = index["problem"] == "", found["left_out"][found["label"] == ""]
+    kept, lost = (index[rows].reset_index(drop=True) for rows in (usable, ~usable))
+    return Dataset(kept, store, lost[["id", "problem"]], left_out.value_counts().to_dict())
 
 
 def tolerate(skipped: pd.DataFrame, usable: int, progress: Progress) -> None:

@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filelock
 import numpy as np
@@ -20,8 +20,9 @@ import xxhash
 
 from engine import host, storage
 from engine.data import clutter
-from engine.errors import UserError
+from engine.errors import UserError, some
 
+MISSING = "missing"
 MAX_UNPACKED_BYTES = 2 * 10**12
 MAX_EXPANSION = 200  # of an archive past 1 GB; photographs and tissue stay below 10
 READ_ERRORS = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -36,6 +37,23 @@ class Location(NamedTuple):
     offset: int  # member of a zip, byte of a shard, or row of an HDF5 array
     size: int
     stamp: int  # changes when the bytes do
+
+    @property
+    def exists(self) -> bool:
+        return self.kind != MISSING
+
+    @property
+    def is_whole_file(self) -> bool:
+        return self.kind in ("file", "zip")
+
+
+def missing(name: str) -> Location:
+    return Location(name, MISSING, "", 0, 0, 0)
+
+
+def neighbours(index: pd.DataFrame) -> bool:
+    """Whether examples that follow each other are best read together."""
+    return bool((index.filter(["kind"])[:1] == "shard").any(axis=None))
 
 
 def locations(index: pd.DataFrame) -> list[Location]:
@@ -57,7 +75,7 @@ def _require_utf8(names: list[str]) -> None:
 
 def of_file(path: str | Path, name: str) -> Location:
     size, stamp = _size_and_stamp(path)
-    return Location(name, "file" if size >= 0 else "missing", str(path), 0, max(size, 0), stamp)
+    return Location(name, "file" if size >= 0 else MISSING, str(path), 0, max(size, 0), stamp)
 
 
 def _size_and_stamp(path: str | Path, folder: int | None = None) -> tuple[int, int]:
@@ -102,6 +120,11 @@ def among(ids: pd.Series, others: pd.Series) -> np.ndarray:
     return pd.Index(others.unique()).get_indexer(pd.Index(ids)) >= 0
 
 
+def require_all(ids: pd.Series, found: pd.Series, source: str) -> None:
+    if len(gone := ids[~among(ids, found)]):
+        raise UserError(f"{len(gone):,} examples of the run are not in {source}: {some(gone)}.")
+
+
 def _folder_index(root: Path) -> pd.DataFrame:
     """Built by column, which takes half the time of an object for each file."""
     names = sorted(_walk(str(root), "", ()))
@@ -113,7 +136,7 @@ def _folder_index(root: Path) -> pd.DataFrame:
     finally:
         os.close(folder)
     index = pd.DataFrame({"id": pd.Series(names, dtype=str), "kind": "file"})
-    index.loc[sizes < 0, "kind"] = "missing"
+    index.loc[sizes < 0, "kind"] = MISSING
     paths = os.path.join(root, "") + index["id"]
     return index.assign(file=paths, offset=0, size=np.maximum(sizes, 0), stamp=stamps)
 
@@ -198,6 +221,22 @@ def open_file(location: Location) -> IO[bytes]:
     return open(location.file, "rb")
 
 
+def read(location: Location) -> bytes | np.ndarray:
+    if location.kind == "hdf5":
+        return array(location._replace(id=location.file, offset=0), "x")[location.offset]
+    return read_bytes(location)
+
+
+@functools.lru_cache(maxsize=8)
+def array(version: Location, key: str) -> Any:
+    import h5py
+
+    try:
+        return h5py.File(version.file, "r", locking=False, rdcc_nbytes=2**28)[key]
+    except (OSError, KeyError) as error:
+        raise UserError(f"{version.id} is not a whole HDF5 file with {key} ({error}).") from None
+
+
 def read_bytes(location: Location) -> bytes:
     if location.kind == "zip":
         with open_file(location) as member:
@@ -225,9 +264,8 @@ def local_path(location: Location, cache_dir: str) -> Path:
     if location.kind != "zip" and not gzipped:
         return Path(location.file)
     # The name is a hash, so no path inside an archive decides where anything is written.
-    path = host.cache_folder(cache_dir, "unpacked") / xxhash.xxh3_64_hexdigest(
-        ascii(location).encode()
-    )
+    name = xxhash.xxh3_64_hexdigest(ascii(location).encode())
+    path = host.cache_folder(cache_dir, "unpacked") / name
     with filelock.FileLock(f"{path}.lock"):
         if not path.exists():
             with storage.replacing(path) as partial, partial.open("wb") as copy:

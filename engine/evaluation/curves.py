@@ -25,7 +25,6 @@ def precision_recall(actual: np.ndarray, scores: np.ndarray) -> Curve:
 def calibration(actual: np.ndarray, scores: np.ndarray, bins: int = 10) -> Curve:
     places = np.minimum((scores * bins).astype(int), bins - 1)
     counts = np.bincount(places)
-    predicted, observed = (
-        np.bincount(places, v)[counts > 0] / counts[counts > 0] for v in (scores, actual)
-    )
+    sums = np.array([np.bincount(places, values) for values in (scores, actual)])
+    predicted, observed = sums[:, counts > 0] / counts[counts > 0]
     return predicted, observed

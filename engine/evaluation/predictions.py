@@ -64,10 +64,7 @@ def kaggle(table: pd.DataFrame, decision: Decision, hard: bool) -> pd.DataFrame:
             "or use --format=kaggle_labels."
         )
     ids = pd.Series([PurePosixPath(name).stem for name in table["id"].tolist()])
-    if ids.duplicated().any():
-        raise UserError(
-            f"Two files are called {ids[ids.duplicated()].iloc[0]}. Give one folder as --data."
-        )
-    return pd.DataFrame(
-        {"id": ids, "label": table["prediction" if hard else f"p_{decision.positive}"]}
-    )
+    for name in ids[ids.duplicated()]:
+        raise UserError(f"Two files are called {name}. Give one folder as --data.")
+    column = "prediction" if hard else f"p_{decision.positive}"
+    return pd.DataFrame({"id": ids, "label": table[column]})

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from engine.errors import some
 from engine.evaluation import metrics, thresholds
-from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON
+from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
 
 DESCRIPTION = ["id", "label", "group", "split"]
@@ -22,6 +24,20 @@ class Scored:
     split_method: str
     labels_from: str
     skipped: int
+
+    @classmethod
+    def of(
+        cls,
+        examples: pd.DataFrame,
+        probabilities: np.ndarray,
+        decision: Decision,
+        seen: Exposure,
+        split: str,
+        method: str,
+        skipped: int = 0,
+    ) -> "Scored":
+        table, marks = decision.table(examples[DESCRIPTION], probabilities), seen.marks(examples)
+        return cls(table, decision, marks, split, method, origin(examples, "label"), skipped)
 
     def provenance(self) -> dict[str, Any]:
         counts = {name: int(count) for name, count in self.marks.sum().items()}
@@ -41,6 +57,11 @@ class Scored:
     def under(self, decision: Decision) -> "Scored":
         table = decision.table(self.table[DESCRIPTION], self.table[decision.columns].to_numpy())
         return replace(self, table=table, decision=decision)
+
+
+def origin(examples: pd.DataFrame, role: str) -> str:
+    """Where the labels or the groups came from."""
+    return some(filter(None, examples[f"{role}_source"].unique()))
 
 
 def pooled(parts: Sequence[Scored]) -> Scored:
@@ -70,11 +91,9 @@ def settled(folds: Sequence[dict[str, Scored]], recall: float, tiled: bool) -> t
     actual = (first.table["label"] == decision.positive).to_numpy()
     scores = {name: s.table[f"p_{decision.positive}"].to_numpy() for name, s in by_rule.items()}
     rule = thresholds.best_ranking(scores, actual)
-    if recall:
-        return rule, replace(
-            decision, threshold=thresholds.for_recall(scores[rule], actual, recall)
-        )
-    return rule, replace(decision, threshold=thresholds.balanced(scores[rule], actual))
+    chosen = (scores[rule], actual)
+    threshold = thresholds.for_recall(*chosen, recall) if recall else thresholds.balanced(*chosen)
+    return rule, replace(decision, threshold=threshold)
 
 
 def cautions(scores: dict[str, Any]) -> list[str]:

@@ -1,9 +1,13 @@
 """Scores of many runs or folds as one table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from engine import storage
+from engine.evaluation.scored import Scored
 
 SCORES = ("auc", "accuracy", "sensitivity", "specificity", "precision", "f1")
 OVERLAPS = ["trained_on", "in_trained_groups"]
@@ -27,3 +31,12 @@ def by_setting(runs: pd.DataFrame, varied: Sequence[str]) -> pd.DataFrame:
 
 def runs_of(runs: pd.DataFrame, setting: pd.Series) -> pd.Index:
     return runs.index[(runs[setting.index] == setting).all(axis=1)]
+
+
+def write(
+    folder: Path, runs: pd.DataFrame, table: pd.DataFrame, parts: Iterable[tuple[Scored, Any]]
+) -> None:
+    """`parts` has each run's predictions, and the settings that tell it from the others."""
+    predictions = pd.concat(scored.table.assign(**settings) for scored, settings in parts)
+    for name, content in (("runs", runs), ("predictions", predictions), ("results", table)):
+        storage.write_csv(folder / f"{name}.csv", content)

@@ -1,12 +1,19 @@
 """Images for pages, as data URIs, so that a page is one file."""
 
 import base64
+from collections.abc import Callable
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 COLD, HOT = [20, 110, 255], [255, 30, 0]
 _MIDDLE = [255, 235, 60]
+
+
+class Gallery(NamedTuple):
+    pictures: Callable[[list[str]], list[str]]  # ids to data URIs, "" where there is none
+    margin: float = 0  # the percentage of a side that lies outside the labelled centre
 
 
 def data_uri(content: bytes, media_type: str) -> str:
@@ -19,9 +26,8 @@ def embedded(image: np.ndarray, longest: int = 160) -> str:
         width, height = (max(1, round(side / shrink)) for side in image.shape[1::-1])
         image = cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA)
     bgr = np.atleast_3d(image)[..., ::-1]
-    return data_uri(
-        cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes(), "image/jpeg"
-    )
+    jpeg = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 90])[1]
+    return data_uri(jpeg.tobytes(), "image/jpeg")
 
 
 def tinted(image: np.ndarray, heat: np.ndarray) -> np.ndarray:
@@ -42,6 +48,5 @@ def mosaic(maps: np.ndarray, columns: int = 8) -> np.ndarray:
     zoom = max(1, 96 // max(tiles.shape[1:]))
     tiles = tiles.repeat(zoom, 1).repeat(zoom, 2)
     tiles = np.pad(tiles, ((0, -len(tiles) % columns), (2, 2), (2, 2)), constant_values=255)
-    return np.vstack([np.hstack(row) for row in tiles.reshape(-1, columns, *tiles.shape[1:])])[
-        ..., None
-    ]
+    rows = tiles.reshape(-1, columns, *tiles.shape[1:])
+    return np.vstack([np.hstack(row) for row in rows])[..., None]

@@ -33,7 +33,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # a class may be called $x$
 }
 MOST_LINES = len(_COLOURS)
-Line = tuple[Sequence[float] | np.ndarray, Sequence[float] | np.ndarray]
+Series = Mapping[str, tuple[Any, Any]]  # by name, the x and y of a line
 
 
 @dataclass
@@ -60,12 +60,7 @@ def _short(name: object, most: int = 30) -> str:
 
 
 def lines(
-    title: str,
-    x: str,
-    y: str,
-    series: Mapping[str, Line],
-    unit_square: bool = False,
-    diagonal: bool = False,
+    title: str, x: str, y: str, series: Series, square: bool = False, diagonal: bool = False
 ) -> Plot:
     with _drawing(plot := Plot(title), x, y) as axes:
         drawn = [
@@ -74,7 +69,7 @@ def lines(
         ]
         if diagonal:
             axes.plot([0, 1], [0, 1], color="#8a94a0", linestyle=":", linewidth=1)
-        if unit_square:
+        if square:
             axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
         else:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
@@ -89,11 +84,9 @@ def with_spread(
     """A curve over a numeric setting, or a dot for each named one."""
     spreads = np.nan_to_num(spreads)
     if np.asarray(values).dtype.kind in "iuf":
-        order = np.argsort(values)
+        ordered = (np.asarray(v)[np.argsort(values)] for v in (values, means, spreads))
         with _drawing(plot := Plot(title), x, y) as axes:
-            axes.errorbar(
-                *(np.asarray(v)[order] for v in (values, means, spreads)), fmt="o-", markersize=3.5
-            )
+            axes.errorbar(*ordered, fmt="o-", markersize=3.5)
             if min(values) > 0 and max(values) / min(values) >= 100:
                 axes.set_xscale("log")
                 axes.xaxis.set_major_formatter("{x:g}")
@@ -109,10 +102,8 @@ def with_spread(
 def histograms(title: str, by_class: Mapping[str, np.ndarray]) -> Plot:
     edges = np.histogram_bin_edges(np.concatenate(list(by_class.values())).astype(float), 24)
     with _drawing(plot := Plot(title), "", "rows") as axes:
-        drawn = [
-            axes.stairs(np.histogram(v, edges)[0], edges, fill=True, alpha=0.55)
-            for v in by_class.values()
-        ]
+        counts = (np.histogram(values, edges)[0] for values in by_class.values())
+        drawn = [axes.stairs(own, edges, fill=True, alpha=0.55) for own in counts]
         axes.xaxis.set_major_locator(MaxNLocator(5))
         axes.legend(drawn, map(_short, by_class))
     return plot
@@ -120,17 +111,9 @@ def histograms(title: str, by_class: Mapping[str, np.ndarray]) -> Plot:
 
 def confusion(counts: np.ndarray) -> Plot:
     """For more classes than a table can show."""
-    with _drawing(
-        plot := Plot("Share of each class, by prediction"),
-        "predicted class number",
-        "true class number",
-    ) as axes:
-        axes.imshow(
-            counts / np.maximum(counts.sum(1, keepdims=True), 1),
-            cmap="Blues",
-            vmin=0,
-            vmax=1,
-            interpolation="none",
-        )
+    plot = Plot("Share of each class, by prediction")
+    shares = counts / counts.sum(1).clip(1)[:, None]
+    with _drawing(plot, "predicted class number", "true class number") as axes:
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
         axes.grid(False)
     return plot

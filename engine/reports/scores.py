@@ -1,6 +1,5 @@
 """The parts of a page that come from a table of predictions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,18 +7,18 @@ import pandas as pd
 
 from engine.evaluation import curves
 from engine.evaluation.predictions import Decision
+from engine.evaluation.scored import Scored, cautions
 from engine.reports import plots
 from engine.reports.pages import Card
+from engine.reports.pictures import Gallery
 
-Pictures = Callable[[list[str]], list[str]]  # ids to data URIs, "" where there is none
 _CARDS = 12
 _KINDS_OF_MISTAKE = 6
 _MOST_IN_A_TABLE = 12  # classes
 
 
-def sections(
-    table: pd.DataFrame, decision: Decision, scores: dict[str, Any], pictures: Pictures
-) -> dict[str, Any]:
+def sections(scored: Scored, scores: dict[str, Any], gallery: Gallery) -> dict[str, Any]:
+    table, decision = scored.table, scored.decision
     many = len(decision.classes) > _MOST_IN_A_TABLE
     per_class = pd.DataFrame(scores["per_class"]).T.astype(float).astype({"examples": int})
     per_class = per_class.rename_axis("class").reset_index()
@@ -30,7 +29,9 @@ def sections(
         "confusion_plot": plots.confusion(np.array(scores["confusion"])) if many else None,
         "per_class": per_class.nsmallest(20, "f1") if many else per_class,
         "worst_groups": _worst_groups(table),
-        "mistakes": _mistakes(table, decision, pictures),
+        "mistakes": _mistakes(table, decision, gallery),
+        "margin": gallery.margin,
+        "cautions": cautions(scores),
     }
 
 
@@ -57,13 +58,11 @@ def _curves(table: pd.DataFrame, decision: Decision) -> list[plots.Plot]:
 def _worst_groups(table: pd.DataFrame) -> pd.DataFrame:
     grouped = table[table["group"] != ""]
     wrong = (grouped["label"] != grouped["prediction"]).groupby(grouped["group"])
-    rows = pd.DataFrame(
-        {"examples": wrong.size(), "mistakes": wrong.sum(), "accuracy": 1 - wrong.mean()}
-    )
+    rows = wrong.agg(examples="size", mistakes="sum").assign(accuracy=1 - wrong.mean())
     return rows[rows["mistakes"] > 0].nlargest(10, "mistakes").reset_index()
 
 
-def _mistakes(table: pd.DataFrame, decision: Decision, pictures: Pictures) -> dict[str, list[Card]]:
+def _mistakes(table: pd.DataFrame, decision: Decision, gallery: Gallery) -> dict[str, list[Card]]:
     """Missed cases first, since they are the worse error."""
     wrong = table[table["label"] != table["prediction"]]
     kinds = wrong.value_counts(["label", "prediction"]).index.tolist()
@@ -72,27 +71,25 @@ def _mistakes(table: pd.DataFrame, decision: Decision, pictures: Pictures) -> di
     for label, called in kinds[:_KINDS_OF_MISTAKE]:
         rows = wrong[(wrong["label"] == label) & (wrong["prediction"] == called)]
         title = f"Class {label} predicted as {called} ({len(rows):,} in all)"
-        galleries[title] = cards(rows.nlargest(_CARDS, f"p_{called}"), called, pictures)
+        galleries[title] = cards(rows.nlargest(_CARDS, f"p_{called}"), called, gallery)
     return galleries
 
 
-def cards(rows: pd.DataFrame, name: str, pictures: Pictures) -> list[Card]:
+def cards(rows: pd.DataFrame, name: str, gallery: Gallery) -> list[Card]:
     ids = rows["id"].tolist()
     captions = [f"p({name}) = {p:.3f}" for p in rows[f"p_{name}"]]
-    return list(map(Card, ids, captions, pictures(ids)))
+    return list(map(Card, ids, captions, gallery.pictures(ids)))
 
 
-def prediction_galleries(table: pd.DataFrame, pictures: Pictures) -> dict[str, list[Card]]:
+def prediction_galleries(table: pd.DataFrame, gallery: Gallery) -> dict[str, list[Card]]:
     galleries = {}
     for name, count in table["prediction"][table["prediction"] != ""].value_counts()[:10].items():
         rows = table[table["prediction"] == name].sort_values(f"p_{name}", ascending=False)
-        galleries[f"Predicted as {name} ({count:,} in all): the most confident"] = cards(
-            rows[:_CARDS], str(name), pictures
-        )
-        if count > _CARDS:
-            galleries[f"Predicted as {name}: the least confident"] = cards(
-                rows[_CARDS:][::-1][:_CARDS], str(name), pictures
-            )
+        ends = {f" ({count:,} in all): the most": rows, ": the least": rows[_CARDS:][::-1]}
+        for end, shown in ends.items():
+            if len(shown):
+                title = f"Predicted as {name}{end} confident"
+                galleries[title] = cards(shown[:_CARDS], str(name), gallery)
     return galleries
 
 

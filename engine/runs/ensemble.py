@@ -36,9 +36,7 @@ def read(path: Path) -> Ensemble:
         return Ensemble([run], run.decision, run.verdict)
     sweep = formats.sweep(path)
     if not sweep.get("best"):
-        raise UserError(
-            f"The sweep in {path} is unfinished. Resume it by running its command again."
-        )
+        raise UserError(f"The sweep in {path} is unfinished. Run its command again to resume it.")
     with formats.naming_damage(path / "sweep.json"):
         runs = [folder.read(path / "runs" / Path(name).name) for name in sweep["best"]]
         decision = replace(runs[0].decision, threshold=sweep["threshold"])

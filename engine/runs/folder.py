@@ -112,13 +112,13 @@ class Run:
     def held_out(self, choices: Sequence[str] = ()) -> dict[str, Scored]:
         """The predictions that training stored, by rule over tiles. They need no data."""
         table, decision, path = self.predictions(), self.decision, self.path / "verdicts.npz"
-        marks = self.exposure(choices).marks(table[["id"]].merge(self.examples(), on="id"))
-        about = ("valid", self.split_method, self.labels_from, self.metrics["skipped"])
-        tables = {self.verdict: table}
+        examples = table[["id"]].merge(self.examples()).assign(label_source=self.labels_from)
+        about = (self.exposure(choices), "valid", self.split_method, self.metrics["skipped"])
+        by_rule = {self.verdict: table[decision.columns].to_numpy()}
         if path.exists():
             with formats.naming_damage(path), np.load(path) as stored:
-                tables = {r: decision.table(table[DESCRIPTION], p) for r, p in stored.items()}
-        return {rule: Scored(table, decision, marks, *about) for rule, table in tables.items()}
+                by_rule = dict(stored)
+        return {rule: Scored.of(examples, p, decision, *about) for rule, p in by_rule.items()}
 
 
 def is_run(path: Path) -> bool:

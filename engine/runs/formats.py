@@ -8,7 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from engine.errors import UserError
+import numpy as np
+import pandas as pd
+
+from engine.data import files
+from engine.errors import UserError, some
 
 FORMAT = 2
 Content = dict[str, Any]
@@ -56,13 +60,9 @@ def _run_from_1(run: Content, folder: Path) -> Content:
     implied = {"positive_class": positive, "stride": settings["image_size"], "skip_edges": True}
     if not positive:
         implied["verdict"] = "mean"
-    return run | {
-        "settings": settings | implied,
-        "changed": [],
-        "read_as": 1,
-        "ancestors": [settings["pretrained"]] if settings["pretrained"] else [],
-        "labels_from": "",
-    }
+    lineage = {"ancestors": [settings["pretrained"]] if settings["pretrained"] else []}
+    unrecorded = {"changed": [], "read_as": 1, "labels_from": ""}
+    return run | lineage | unrecorded | {"settings": settings | implied}
 
 
 def _sweep_from_1(sweep: Content, folder: Path) -> Content:
@@ -75,3 +75,35 @@ def _sweep_from_1(sweep: Content, folder: Path) -> Content:
         "verdict": run(best[0])["settings"]["verdict"] if best else "",
         "choices": ["the setting"] * (tried > len(best)),
     }
+
+
+def labelled_as_stored(found: pd.DataFrame, stored: pd.DataFrame, source: str) -> pd.DataFrame:
+    """A run of format 1 keeps its examples, labels and groups."""
+    files.require_all(stored["id"], found["id"], source)
+    located = found.drop(columns=["label", "group"], errors="ignore").drop_duplicates("id")
+    origins = dict.fromkeys(("label_source", "group_source"), "the run's split.csv")
+    return stored[["id", "label", "group"]].merge(located).assign(**origins, left_out="")
+
+
+def split_as_stored(index: pd.DataFrame, stored: pd.DataFrame, run: Path) -> pd.DataFrame:
+    """A run of format 1 keeps its split.
+
+    A training file that is no longer taken yields its place to a neighbour of its class, so that
+    the checkpoint's step still falls where it did.
+    """
+    rows = pd.Series(pd.Index(index["id"]).get_indexer(stored["id"])).replace(-1, np.nan)
+    # A TIFF may differ because it is now read right.
+    now = index["digest"].to_numpy()[rows.fillna(0).astype(int)]
+    differs = rows.notna() & (now != stored["digest"]) & ~stored["id"].str.match(r"(?i).*\.tiff?$")
+    if differs.any():
+        raise UserError(
+            f"The content of {some(stored['id'][differs])} has changed since {run} began. "
+            "Restore it to resume, or choose another --workdir."
+        )
+    alike = rows[stored["split"] == "train"].groupby(stored["label"])
+    rows = rows.fillna(alike.ffill()).fillna(alike.bfill()).dropna().astype(int)
+    return (
+        index.assign(own_split=index["split"])
+        .iloc[rows]
+        .assign(split=stored["split"][rows.index].to_numpy())
+    )

@@ -29,9 +29,7 @@ def claimed(path: Path, marker: str) -> Iterator[None]:
     try:
         lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(
-            f"Another job is using {path}. Wait for it, or choose another --workdir."
-        ) from None
+        raise UserError(f"Another job is using {path}. Wait, or change --workdir.") from None
     with lock:
         yield
 
@@ -46,9 +44,7 @@ def require_replaceable(path: Path, earlier: str = "", new: str = "") -> None:
     """`path` is no job's result. With `earlier`, it is also empty, `new`, or begins like that."""
     path = path.resolve()
     if _RESULTS.fullmatch(path.name) and any((path.parent / name).exists() for name in _MARKERS):
-        raise UserError(
-            f"The output would replace {path}, a job's result. Choose another --output."
-        )
+        raise UserError(f"The output would replace {path}, a job's result. Change --output.")
     if earlier and path.is_file():
         with path.open(encoding="utf-8", errors="replace") as existing:
             start = existing.read(max(2**20, len(new) + 1))

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from engine import parallel
 from engine.data.feeds.feeds import place
 from engine.data.feeds.lanes import Batch
-from engine.data.inputs import read
+from engine.data.stores import read
 from engine.models import kernels
 from engine.models.classifier import Classifier
 from engine.progress import Advance, EpochEnded, Progress
@@ -81,7 +81,7 @@ class SideBySide(Alone):
     def __init__(self, *trainees: Trainee) -> None:
         super().__init__(*trainees)
         self._blocks = self.placed([trainee.training.on_host() for trainee in trainees])
-        held = [read(t.validation.inputs, t.validation.examples.inputs) for t in trainees]
+        held = [read(t.validation.store, t.validation.examples.inputs) for t in trainees]
         shape = max(rows.shape for rows in held)
         self._held_out = self.placed([np.resize(rows, shape) for rows in held])
 

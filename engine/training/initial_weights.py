@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from engine.data import inputs
+from engine.data import stores
 from engine.errors import UserError, some
 from engine.models.classifier import Classifier, Variables
 from engine.training.step import Step
 
 
-def fresh(step: Step, seed: int, source: inputs.Inputs, rows: np.ndarray) -> Variables:
+def fresh(step: Step, seed: int, source: stores.Store, rows: np.ndarray) -> Variables:
     """Random weights, and scaling fitted on the training `rows`."""
-    sample = step.model.preprocessing.sample(functools.partial(inputs.read, source), rows)
+    sample = step.model.preprocessing.sample(functools.partial(stores.read, source), rows)
     try:
         variables = jax.device_get(_initialiser(step.model)(np.int32(seed), sample))
     except (TypeError, ValueError, ZeroDivisionError) as error:

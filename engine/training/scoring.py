@@ -1,11 +1,15 @@
 """The compiled scoring step. It is apart from training, so that prediction imports less."""
 
 import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
+from engine.evaluation.predictions import in_float64
 from engine.models import kernels
 from engine.models.classifier import Classifier, Variables
 from engine.models.layers import Mode
@@ -31,3 +35,50 @@ def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
 
     readable = devices.everywhere(sharding) if jax.process_count() > 1 else None
     return devices.compiled(in_batches, sharding, sharding.spec, out_shardings=readable)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Trained networks of one design, whose probabilities are averaged."""
+
+    model: Classifier
+    members: Sequence[Variables]
+    views: int
+    _placed: dict[NamedSharding, Any] = field(default_factory=dict, init=False)
+
+    def __call__(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
+        """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
+        # Three sizes in all, so that three compiled programs serve every request.
+        sharding = devices.by_lane(1 if most <= 4 else jax.device_count())
+        size = 1 if most <= 4 else batch_size(self.model, sharding)
+        size *= devices.batches_per_call(most // size)
+        score = scorer(self.model, self.views, sharding)
+        if sharding not in self._placed:
+            self._placed[sharding] = jax.device_put(self.members, devices.everywhere(sharding))
+        results, waiting = [np.empty((0, len(self.model.targets.classes)))], []
+        for batch, real in _rebatched(chunks, size):
+            placed = jax.device_put(batch, sharding)
+            waiting.append(([score(own, placed) for own in self._placed[sharding]], real))
+            if len(waiting) > 3:  # the devices stay a few batches ahead of the host
+                results.append(_averaged(*waiting.pop(0)))
+        return np.concatenate(results + [_averaged(*entry) for entry in waiting])
+
+
+def _averaged(by_member: list[jax.Array], real: int) -> np.ndarray:
+    return np.mean([in_float64(np.asarray(scores)[:real]) for scores in by_member], axis=0)
+
+
+def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:
+    """Batches of exactly `size`, each with the number of its inputs that are not padding."""
+    left: list[np.ndarray] = []
+    for chunk in chunks:
+        while len(chunk):
+            room = size - sum(map(len, left))
+            left.append(chunk[:room])
+            chunk = chunk[room:]
+            if len(left[-1]) == room:
+                yield left[0] if len(left) == 1 else np.concatenate(left), size
+                left = []
+    if real := sum(map(len, left)):
+        padding = np.zeros((size - real, *left[0].shape[1:]), left[0].dtype)
+        yield np.concatenate([*left, padding]), real

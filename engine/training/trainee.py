@@ -10,7 +10,7 @@ import numpy as np
 from engine.data.feeds.feeds import Feed
 from engine.errors import PatchjetError
 from engine.models.classifier import Variables
-from engine.training.checkpoints import Record
+from engine.runs.checkpoints import Record
 from engine.training.step import State, Step
 
 

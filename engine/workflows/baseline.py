@@ -1,33 +1,26 @@
 """Classical pipelines on the same examples, folds and scores as the networks."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from engine import parallel, storage
-from engine.classical import features as families
+from engine import assembly, storage
 from engine.classical import pipelines
 from engine.classical.pipelines import Choice
 from engine.config import Config
-from engine.data import dataset, inputs
-from engine.data.dataset import Dataset
-from engine.errors import UserError, some, suggestion
+from engine.errors import UserError
 from engine.evaluation import summary
 from engine.evaluation.exposure import Exposure
-from engine.evaluation.scored import Scored, pooled, settled
+from engine.evaluation.holdout import Holdout, Part
+from engine.evaluation.scored import pooled
 from engine.progress import Advance, Note, Progress, quiet
+from engine.reports import documents
 from engine.runs import outputs
-from engine.workflows import loading, publish, recipes
-from engine.workflows import study as studies
-from engine.workflows.study import Part, Study
 
-USUAL_FEATURES = ("histogram", "blue_shift", "edges", "pyramid", "haralick", "tissue")
-_PROCESSES_FROM = 2000  # images
+_STAGES = ["features", "reduction", "classifier"]
 Features = dict[str, np.ndarray]
 
 
@@ -51,135 +44,51 @@ def baseline(
     folder = Path(config.workdir)
     if (folder / "metrics.json").exists():
         raise UserError(f"{folder} already holds results. Choose a new --workdir.")
-    data, config = loading.load(recipes.find(config), config, True, progress)
-    names = _feature_names(features, data, config)
-    sets = [names[:count] for count in range(1, len(names) + 1)] if cumulative else [names]
-    choices = [
-        Choice(*parts, components) for parts in itertools.product(sets, reductions, classifiers)
-    ]
-    folds = [studies.plan(data, config.replace(fold=fold)) for fold in range(config.folds or 1)]
+    found, inputs = assembly.find(config)
+    data, config = assembly.load(config, found, True, progress)
+    folds = [assembly.holdout(config.replace(fold=n), data) for n in range(config.folds or 1)]
     progress(Note(folds[0].overview()))
     with outputs.claimed(folder, "baseline.json"):
         outputs.mark(folder / "baseline.json")
-        values = _extract(data, names, config, progress)
-        described, scored = [], []
-        chosen = ["the pipeline"] * (len(choices) > 1)
+        names = tuple(values := inputs.measure(data, features, progress))
+        sets = [names[:count] for count in range(1, len(names) + 1)] if cumulative else [names]
+        choices = [Choice(*p, components) for p in itertools.product(sets, reductions, classifiers)]
+        described, scored, chosen = [], [], ["the pipeline"] * (len(choices) > 1)
         for choice in choices:
-            fitted = []
-            for study in folds:
-                by_input = _probabilities(choice, study, values, by_tile)
-                fitted.append(study.scored(by_input, Exposure.of(study.examples, chosen)))
-                described.append(_described(choice) | {"fold": study.config.fold})
+            fitted, stages = [], ("+".join(choice.features), choice.reduction, choice.classifier)
+            for number, fold in enumerate(folds):
+                by_input = _probabilities(choice, config.seed, fold, values, by_tile)
+                fitted.append(fold.scored(by_input, Exposure.of(fold.examples, chosen)))
+                described.append(dict(zip([*_STAGES, "fold"], [*stages, number], strict=True)))
                 progress(Advance("fitting", len(described), len(choices) * len(folds), "fits"))
-            rule, decision = settled(fitted, config.target_recall, config.tiles)
+            rule, decision = folds[0].settled(fitted)
             scored += [by_rule[rule].under(decision) for by_rule in fitted]
-        scores = [part.scores(intervals=False) for part in scored]
-        runs = summary.by_run(described, scores)
-        results = summary.by_setting(runs, list(_described(choices[0])))
-        best = summary.runs_of(runs, results.iloc[0][:3])
-        results = (
-            results.sort_values("features", key=lambda n: n.str.len(), kind="stable")
-            if cumulative
-            else results
-        )
-        storage.write_csv(folder / "runs.csv", runs)
-        storage.write_csv(folder / "results.csv", results)
-        storage.write_csv(
-            folder / "predictions.csv",
-            pd.concat(s.table.assign(**d) for s, d in zip(scored, described, strict=True)),
-        )
-        _write_best(
-            folder,
-            results,
-            pooled([scored[i] for i in best]),
-            folds[0],
-            progress,
-        )
-    return results
+        runs = summary.by_run(described, [part.scores(intervals=False) for part in scored])
+        table = summary.by_setting(runs, _STAGES)
+        best = pooled([scored[i] for i in summary.runs_of(runs, table.iloc[0][_STAGES])])
+        if cumulative:
+            table = table.sort_values("features", key=lambda n: n.str.len(), kind="stable")
+        summary.write(folder, runs, table, zip(scored, described, strict=True))
+        results = best, best.scores(), assembly.inputs(config, data.features).gallery(data.index)
+        if config.report:
+            varied = [name for name in _STAGES if table[name].nunique() > 1]
+            documents.of_comparison(folder, table, varied, {}, results, progress)
+        storage.write_json(folder / "metrics.json", results[1])  # last: it marks the job finished
+    return table
 
 
-def _described(choice: Choice) -> dict[str, Any]:
-    return {
-        "features": "+".join(choice.features),
-        "reduction": choice.reduction,
-        "classifier": choice.classifier,
-    }
-
-
-def _feature_names(asked: Sequence[str], data: Dataset, config: Config) -> tuple[str, ...]:
-    if data.features:
-        if asked:
-            raise UserError(
-                "--features describe images, and this data is a table. Its columns are used."
-            )
-        return ("columns",)
-    for name in set(asked) - set(families.FAMILIES):
-        raise UserError(
-            f"There are no features called {name}. {suggestion(name, list(families.FAMILIES))}"
-        )
-    sample = inputs.read(data.inputs, data.index["first"].to_numpy()[:: 1 + len(data.index) // 64])
-    grey = (sample == sample[..., :1]).all()
-    if grey and (wrong := [name for name in asked if name in families.NEED_COLOUR]):
-        raise UserError(
-            f"{some(wrong)} needs colour, and these images are grey. Leave it out of --features."
-        )
-    return tuple(
-        dict.fromkeys(
-            asked or (n for n in USUAL_FEATURES if not (grey and n in families.NEED_COLOUR))
-        )
-    )
-
-
-def _extract(data: Dataset, names: tuple[str, ...], config: Config, progress: Progress) -> Features:
-    """By row of the data's inputs."""
-    rows = np.arange(dataset.input_rows(data.index)[0].max() + 1)
-    if data.features:
-        return {"columns": inputs.read(data.inputs, rows)[:, config.drop_features :]}
-    spread = parallel.in_processes if len(rows) >= _PROCESSES_FROM else parallel.in_threads
-    images = (
-        inputs.read(data.inputs, chunk) for chunk in np.array_split(rows, 1 + len(rows) // 128)
-    )
-    parts, done = [], 0
-    for part in spread(functools.partial(families.extract, names, config.normalise_stain), images):
-        parts.append(part)
-        done += len(part[names[0]])
-        progress(Advance("computing features", done, len(rows)))
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
-
-
-def _probabilities(choice: Choice, study: Study, values: Features, by_tile: bool) -> np.ndarray:
+def _probabilities(
+    choice: Choice, seed: int, fold: Holdout, values: Features, by_tile: bool
+) -> np.ndarray:
     """Of each validation input. Class weights act on the odds, which works for every classifier."""
-    averaged = study.config.tiles and not by_tile
+    pool, train = fold.by_verdict and not by_tile, fold.train
 
     def rows(part: Part) -> Features:
-        chosen = {name: values[name][part.rows] for name in choice.features}
-        return (
-            {n: pd.DataFrame(v).groupby(part.owners).mean().to_numpy() for n, v in chosen.items()}
-            if averaged
-            else chosen
-        )
+        own = {name: pd.DataFrame(values[name][part.rows]) for name in choice.features}
+        return {n: (v.groupby(part.owners).mean() if pool else v).values for n, v in own.items()}
 
-    train = study.train
-    labels = train.labels if averaged else train.labels[train.owners]
-    odds = pipelines.probabilities(
-        choice, study.config.seed, rows(train), labels, rows(study.valid)
-    )
-    odds = odds * study.class_weights()
+    labels = train.labels if pool else train.labels[train.owners]
+    odds = pipelines.probabilities(choice, seed, rows(train), labels, rows(fold.valid))
+    odds = odds * fold.class_weights()
     odds /= odds.sum(1, keepdims=True)
-    return odds[study.valid.owners] if averaged else odds
-
-
-def _write_best(
-    folder: Path, results: pd.DataFrame, scored: Scored, study: Study, progress: Progress
-) -> None:
-    scores = scored.scores()
-    if study.config.report:
-        with publish.never_fatal(folder / "report.html", progress):
-            varied = [
-                name
-                for name in ("features", "reduction", "classifier")
-                if results[name].nunique() > 1
-            ]
-            sections = publish.score_sections(scored, scores, study.examples, study.config)
-            publish.comparison_report(folder, results, varied, {}, sections)
-    storage.write_json(folder / "metrics.json", scores)  # last: it marks the job as finished
+    return odds[fold.valid.owners] if pool else odds

@@ -1,9 +1,7 @@
 """Scoring a trained model on held-out or new data, alone or against another."""
 
-import dataclasses
 import os
-import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +9,19 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import storage
+from engine import assembly, recipes, storage
 from engine.data import dataset, files
-from engine.data.pixels import decode
-from engine.data.sources import tabular
+from engine.data.labels import names
 from engine.errors import UserError, some
 from engine.evaluation import metrics
 from engine.evaluation.exposure import Exposure
-from engine.evaluation.scored import DESCRIPTION, Scored, cautions, pooled
+from engine.evaluation.scored import Scored, cautions, pooled
+from engine.inputs.kind import Judge
 from engine.progress import Note, Progress, quiet
+from engine.reports import documents
 from engine.runs import outputs
 from engine.runs.formats import FORMAT
-from engine.workflows import loading, publish, recipes
-from engine.workflows.model import NO_VERDICT, Model, load
-from engine.workflows.study import origin
+from engine.workflows.predict import NO_VERDICT, Model, load
 
 SPLITS = ("train", "valid", "test", "all")
 _SAMPLED = 5  # files, whose content tells the run's own data from other data of the same names
@@ -67,8 +64,9 @@ def evaluate(
     for sentence in cautions(scores):
         progress(Note(sentence))
     if compare:
-        theirs = _evaluated(load(compare, **changes), str(data), split, progress)
-        scores["compared"] = {"with": str(compare), **_difference(ours, theirs)}
+        theirs = _evaluated(rival := load(compare, **changes), str(data), split, progress)
+        difference = _difference(ours, theirs, by_content=model.features == rival.features)
+        scores["compared"] = {"with": str(compare), **difference}
         for sentence in cautions(scores["compared"]):
             progress(Note(f"For {compare}: {sentence}"))
     name = ours.scored.split
@@ -98,69 +96,60 @@ def _evaluated(model: Model, data: str, split: str, progress: Progress) -> Evalu
     found = _find(model, source, bool(data))
     has_splits = found["split"].isin(["valid", "test"]).any() and found["split"].nunique() > 1
     if split == "all" or (data and not split and not has_splits):
-        return _run_model(
-            model, [(range(len(model.runs)), found)], "all", f"all of {source}", progress
-        )
+        parts = [(range(len(model.runs)), found)]
+        return _scored(model, parts, "all", f"all of {source}", progress)
     own_ids = _ids_in_run(model, found, trusted=not data)
     if own_ids is None:
         split = split or ("valid" if (found["split"] == "valid").any() else "test")
         parts = [(range(len(model.runs)), found[found["split"] == split])]
-        return _run_model(model, parts, split, f"the {split} split of {source}", progress)
+        return _scored(model, parts, split, f"the {split} split of {source}", progress)
     # Each example is scored only by those runs of a sweep that have it in this split.
     split, alike = split or "valid", dict[bytes, tuple[list[int], pd.DataFrame]]()
     for number, run in enumerate(model.runs):
         own = run.examples()
         wanted = own["id"][own["split"] == split]
-        loading.require_all(wanted, own_ids.to_frame("id"), source)
+        files.require_all(wanted, own_ids, source)
         rows = files.among(own_ids, wanted)
         alike.setdefault(rows.tobytes(), ([], found[rows].assign(split=split)))[0].append(number)
     method = model.runs[0].split_method if split == "valid" else f"the run's {split} split"
-    return _run_model(model, list(alike.values()), split, method, progress)
+    return _scored(model, list(alike.values()), split, method, progress)
 
 
 def _find(model: Model, source: str, named: bool) -> pd.DataFrame:
     """With the labels that the data has now, in the model's spelling."""
     config, run = model.config.replace(data=source), model.runs[0]
-    spelling = {unicodedata.normalize("NFC", name).casefold(): name for name in model.classes}
+    spelling = {names.folded(name): name for name in model.classes}
     older = not named and run.read_as < FORMAT  # whose own data today's rules may read otherwise
     try:
-        found = loading.with_features(recipes.find(config), config, run)
-        respelled = {
-            label: spelling.get(unicodedata.normalize("NFC", label).casefold(), label)
-            for label in set(found["label"].unique()) - set(model.classes)
-        }
-        found["label"] = found["label"].replace(respelled)
+        found = model.inputs(source).completed(recipes.find(config))
+        others = set(found["label"].unique()) - set(model.classes)
+        found = found.replace({"label": {n: spelling.get(names.folded(n), n) for n in others}})
         if not older or set(found["label"].unique()) - {""} == set(model.classes):
             return found
     except UserError:
         if not older:
             raise
-    return loading.find(config, run)
+    return assembly.find(config, run)[0]
 
 
 def _ids_in_run(model: Model, found: pd.DataFrame, trusted: bool) -> pd.Series | None:
     """The id by which the run knows each row, or None if this is other data."""
     own = model.runs[0].examples()
-    if model.features:  # rows without ids may have changed places
-        digests = decode.digests_of(tabular.values(found, model.features))
-        ours, theirs = (
-            pd.MultiIndex.from_arrays([d, d.groupby(d).cumcount()])  # equal rows pair off in order
-            for d in (own["digest"], pd.Series(digests))
-        )
-        if ours.isin(theirs).all():
-            return own["id"].set_axis(ours).reindex(theirs, fill_value="").set_axis(found.index)
+    if (by_content := model.inputs().recognised(found, own)) is not None:
+        return by_content
     if trusted:
         return found["id"]
     if not files.among(own["id"], found["id"]).all():
         return None
     sample = own.sample(min(_SAMPLED, len(own)), random_state=0)
-    facts = model.score(sample[["id"]].merge(found, on="id"), quiet)[1]
+    judge = Judge(model.scorer, model.decision, quiet)
+    facts = model.inputs().score(sample[["id"]].merge(found, on="id"), judge)[1]
     hashes = ["digest", "fingerprint"]
     same = (facts[hashes].to_numpy() == sample[hashes].to_numpy()).any(axis=1)
     return found["id"] if same.mean() > 0.5 else None
 
 
-def _run_model(
+def _scored(
     model: Model, parts: list[tuple[Any, pd.DataFrame]], split: str, method: str, progress: Progress
 ) -> Evaluated:
     """`parts` has the numbers of some of the model's runs, and the examples for them."""
@@ -168,11 +157,11 @@ def _run_model(
     for members, examples in parts:
         examples = examples[examples["label"] != ""].reset_index(drop=True)
         if examples.empty:
-            raise UserError(
-                f"Nothing in {method} has a label. Try another --split, or use `predict`."
-            )
+            raise UserError(f"Nothing in {method} has a label. Try another --split, or `predict`.")
         model.decision.numbers(examples["label"])  # an unknown class fails before the slow part
-        probabilities, facts = model.only(members).score(examples, progress)
+        scorer = replace(model.scorer, members=[model.scorer.members[n] for n in members])
+        judge = Judge(scorer, model.decision, progress)
+        probabilities, facts = model.inputs().score(examples, judge)
         examples, usable = examples.join(facts), (facts["problem"] == "").to_numpy()
         lost.append(examples.loc[~usable, ["id", "problem"]])
         dataset.tolerate(lost[-1], int(usable.sum()), progress)
@@ -182,24 +171,20 @@ def _run_model(
         exposure = Exposure()
         for number in members:
             exposure |= model.runs[number].exposure(model.stored.choices)
-        table = model.decision.table(kept[-1][DESCRIPTION], probabilities[usable])
-        about = (split, method, origin(kept[-1], "label"), 0)
-        scored.append(Scored(table, model.decision, exposure.marks(kept[-1]), *about))
+        about = (model.decision, exposure, split, method)
+        scored.append(Scored.of(kept[-1], probabilities[usable], *about))
     skipped = pd.concat(lost).drop_duplicates("id")
-    whole = dataclasses.replace(pooled(scored), skipped=len(skipped))
+    whole = replace(pooled(scored), skipped=len(skipped))
     return Evaluated(whole, pd.concat(kept).drop_duplicates("id"), skipped)
 
 
-def _difference(ours: Evaluated, theirs: Evaluated) -> dict[str, Any]:
+def _difference(ours: Evaluated, theirs: Evaluated, by_content: bool) -> dict[str, Any]:
     first, second = ours.scored, theirs.scored
-    pairs = [(first.table[["id", "label"]], second.table[["id", "label"]])]
-    if ours.examples is not None and theirs.examples is not None and "kind" in ours.examples:
-        pairs.append(
-            tuple(e.filter(["id", "fingerprint"]) for e in (ours.examples, theirs.examples))
-        )
-    if first.decision.classes != second.decision.classes or any(
-        not len(one) == len(other) == len(one.merge(other)) for one, other in pairs
-    ):
+    one, other = first.table[["id", "label"]], second.table[["id", "label"]]
+    if by_content and ours.examples is not None and theirs.examples is not None:
+        one, other = (e[["id", "label", "fingerprint"]] for e in (ours.examples, theirs.examples))
+    same = len(one) == len(other) == len(one.merge(other))
+    if first.decision.classes != second.decision.classes or not same:
         raise UserError(
             "The two runs must have the same classes and examples to be compared. "
             "Train them with one --split_seed, or give both the same --data."
@@ -218,8 +203,9 @@ def _write(
     if len(result.skipped):
         storage.write_csv(folder / "skipped.csv", result.skipped)
     if model.config.report:
-        run, examples = model.runs[0], result.examples
-        publish.run_report(
-            folder, run, model.config, result.scored, scores, examples, model.network, progress
+        run, results = (
+            model.runs[0],
+            (result.scored, scores, model.inputs().gallery(result.examples)),
         )
+        documents.of_run(folder, run, results, model.scorer.model, recipes.command(run), progress)
     progress(Note(f"Predictions and scores are in {folder}."))

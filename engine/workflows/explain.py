@@ -7,13 +7,17 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine.data import files, sources
+from engine.data import files
 from engine.data.pixels import decode
 from engine.errors import UserError
+from engine.inputs.kind import Judge
+from engine.inputs.pictures import Pictures
 from engine.models import introspection
 from engine.progress import Progress, quiet
-from engine.reports import pages, pictures
-from engine.workflows.model import NO_VERDICT, Model
+from engine.reports import pages
+from engine.reports.pictures import embedded, mosaic, tinted
+from engine.reports.slide_maps import ScoredSlide
+from engine.workflows.predict import NO_VERDICT, Model
 
 _TILES_SHOWN = 12
 _RULES = {
@@ -27,41 +31,30 @@ def explain(
     model: Model, image: Path, output: Path, layer: str = "", progress: Progress = quiet
 ) -> pd.DataFrame:
     """Writes the page and returns the prediction. `layer` keeps one convolution's feature maps."""
-    if model.features:
-        raise UserError("`explain` takes an image, and this model takes a table. Use `predict`.")
-    found = files.locations(sources.find_unlabelled(model.config.replace(data=image)))
+    inputs: Pictures = model.inputs(image).as_pictures("explain")
+    found = files.locations(inputs.find())
     if len(found) != 1:
         raise UserError(f"`explain` takes one image, and {image} holds {len(found):,}.")
     try:
         try:
-            probabilities, content = _whole(model, found[0], layer)
+            probabilities, content = _whole(model, inputs.whole(found[0]), layer)
         except decode.NeedsTiles:
-            probabilities, content = _tiled(model, found[0], layer, output, progress)
+            maps = output.with_name(f"{output.stem}_tiles")
+            judge = Judge(model.scorer, model.decision, progress, maps)
+            scored, probabilities, _ = inputs.score_tiles(found[0], judge)
+            rule = NO_VERDICT if np.isnan(probabilities[0]) else _RULES[inputs.verdict]
+            content = _tiled(model, scored, rule, layer)
     except decode.Unreadable as problem:
         raise UserError(f"{image}: {problem}.") from None
     table = model.decision.table(pd.DataFrame({"id": [found[0].id]}), probabilities[None])
-    likeliest = (
-        pd.Series(probabilities, model.classes).dropna().nlargest(10).astype(float).to_dict()
-    )
-    pages.write(
-        output,
-        "explain.html",
-        name=found[0].id,
-        prediction=table["prediction"][0],
-        probabilities=likeliest,
-        **content,
-    )
+    likeliest = pd.Series(probabilities, model.classes).dropna().nlargest(10).astype(float)
+    content |= {"prediction": table["prediction"][0], "probabilities": likeliest.to_dict()}
+    pages.write(output, "explain.html", name=found[0].id, **content)
     return table
 
 
-def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarray, dict[str, Any]]:
-    config = model.config
-    if config.tiles:
-        raise decode.NeedsTiles
-    image = decode.fit(
-        decode.read_image(location, config.bit_depth), config.part(decode.PixelFormat)
-    )
-    probabilities = model.probabilities([image[None]], 1)
+def _whole(model: Model, image: np.ndarray, layer: str) -> tuple[np.ndarray, dict[str, Any]]:
+    config, probabilities = model.config, model.scorer([image[None]], 1)
     target = int(model.decision.choose(probabilities)[0])
     heat, maps = _look_inside(model, image, target, layer)
     large = np.atleast_3d(cv2.resize(image, (512, 512), interpolation=cv2.INTER_CUBIC))
@@ -69,15 +62,14 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
     if heat is not None:
         margin = round(256 * (1 - (config.crop or config.image_size) / config.image_size))
         seen = cv2.resize(heat, (512 - 2 * margin,) * 2, interpolation=cv2.INTER_CUBIC)
-        overlay = pictures.embedded(
-            pictures.tinted(large, np.pad(seen, margin, constant_values=np.nan)), 512
-        )
+        seen = np.pad(seen, margin, constant_values=np.nan)
+        overlay = embedded(tinted(large, seen), 512)
     threshold = model.decision.threshold
     rule = "" if threshold is None else f" It calls {model.decision.positive} from {threshold:.4g}."
     return probabilities[0], {
         "summary": f"The model gives class {model.classes[target]} a probability of "
         f"{probabilities[0, target]:.3f}.{rule}",
-        "picture": pictures.embedded(large, 512),
+        "picture": embedded(large, 512),
         "heat": overlay,
         "heat_title": f"Evidence for class {model.classes[target]} (Grad-CAM)",
         "heat_note": "Red is the strongest evidence within this image. "
@@ -87,25 +79,20 @@ def _whole(model: Model, location: files.Location, layer: str) -> tuple[np.ndarr
     }
 
 
-def _tiled(
-    model: Model, location: files.Location, layer: str, output: Path, progress: Progress
-) -> tuple[np.ndarray, dict[str, Any]]:
-    scored, verdict, _ = model.score_slide(location, progress)
-    scored.write(output.with_name(f"{output.stem}_tiles"))
+def _tiled(model: Model, scored: ScoredSlide, rule: str, layer: str) -> dict[str, Any]:
     slide, name = scored.slide, model.classes[scored.shown]
     top = scored.table().nlargest(_TILES_SHOWN, f"p_{name}")
     tiles = [slide.read_block(slide.cells[[position]])[0] for position in top.index]
     cards = [
-        pages.Card(f"x {x:,}, y {y:,}", f"p({name}) = {p:.3f}", pictures.embedded(tile))
+        pages.Card(f"x {x:,}, y {y:,}", f"p({name}) = {p:.3f}", embedded(tile))
         for x, y, p, tile in zip(top["x"], top["y"], top[f"p_{name}"], tiles, strict=True)
     ]
     called = int((scored.decision.choose(scored.probabilities) == scored.shown).sum())
-    rule = NO_VERDICT if np.isnan(verdict[0]) else _RULES[model.config.verdict]
-    return verdict, {
+    return {
         "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are of class {name}. "
         + rule,
-        "picture": pictures.embedded(slide.thumbnail, 1200),
-        "heat": pictures.embedded(scored.heat_map(), 1200),
+        "picture": embedded(slide.thumbnail, 1200),
+        "heat": embedded(scored.heat_map(), 1200),
         "heat_title": f"Probability of class {name}, by tile",
         "heat_note": "From 0 (blue) to 1 (red). Background is not scored.",
         "tiles": {"The highest-scoring tiles; the feature maps are of the first": cards},
@@ -116,15 +103,11 @@ def _tiled(
 def _look_inside(
     model: Model, image: np.ndarray, target: int, layer: str
 ) -> tuple[np.ndarray | None, dict[str, str]]:
-    heat, maps = introspection.explain(model.network, model.weights[0], image, target)
+    heat, maps = introspection.explain(model.scorer.model, model.scorer.members[0], image, target)
     if layer and layer not in maps:
-        raise UserError(
-            f"There is no convolution {layer}. The model has: {', '.join(maps) or 'none'}."
-        )
+        raise UserError(f"There is no convolution {layer}. It has: {', '.join(maps) or 'none'}.")
     return heat, {
-        f"{name} ({' x '.join(map(str, values.shape))})": pictures.embedded(
-            pictures.mosaic(values[..., :64]), 800
-        )
+        f"{name} ({' x '.join(map(str, values.shape))})": embedded(mosaic(values[..., :64]), 800)
         for name, values in maps.items()
         if layer in ("", name)
     }

@@ -1,21 +1,21 @@
 """A page about a data set, before any training."""
 
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from engine import assembly, recipes
 from engine.config import Config
-from engine.data import dataset, sources
+from engine.data import sources
 from engine.data.labels import audit, splits, tables
-from engine.data.pixels.cache import Decoding
 from engine.data.sources import tabular
 from engine.errors import UserError
+from engine.evaluation.scored import origin
 from engine.progress import Progress, quiet
 from engine.reports import pages
-from engine.workflows import pictures, recipes
-from engine.workflows.study import origin
+from engine.reports.pictures import Gallery
 
 _MOST_PLOTS = 36
 _MOST_CLASSES_SHOWN = 20
@@ -24,13 +24,13 @@ _MOST_CLASSES_SHOWN = 20
 def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[audit.Finding]:
     """Faults that would stop training are shown here instead."""
     found, gaps = _find(config)
-    data = dataset.survey(found, config.part(Decoding), False, progress)
-    index, findings = data.index, []
+    inputs = assembly.inputs(config, tabular.features_of(found))
+    data = inputs.load(found, False, progress)
+    index, findings, gallery = data.index, [], inputs.gallery(data.index)
     if len(gaps):
         advice = "Training refuses them. The rest of this page leaves out their rows."
-        findings.append(
-            audit.Finding(f"Cells that are empty or not numbers: {len(gaps):,}.", advice, gaps)
-        )
+        headline = f"Cells that are empty or not numbers: {len(gaps):,}."
+        findings.append(audit.Finding(headline, advice, gaps))
     try:
         if index["label"].nunique() < 2:
             raise UserError("There are fewer than two classes.")
@@ -52,8 +52,10 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
         findings=findings,
         split_note=note,
         counts=_counts(index),
-        margin=pictures.centre_margin(config),
-        **(_about_table(index, data.features) if data.features else _about_images(index, config)),
+        margin=gallery.margin,
+        sizes=_sizes(index.filter(["width", "height"])),
+        samples=_samples(index, gallery),
+        **_about_features(index, data.features),
     )
     return findings
 
@@ -66,9 +68,7 @@ def _find(config: Config) -> tuple[pd.DataFrame, pd.DataFrame]:
         whole = error.table.cells.drop(error.faults["line"].unique())
         if whole.empty:
             raise
-        return sources.find_rows(
-            config, dataclasses.replace(error.table, cells=whole)
-        ), error.faults
+        return sources.find_rows(config, replace(error.table, cells=whole)), error.faults
 
 
 def _counts(index: pd.DataFrame) -> pd.DataFrame:
@@ -77,32 +77,34 @@ def _counts(index: pd.DataFrame) -> pd.DataFrame:
     return counts.assign(share=counts.sum(axis=1) / len(index)).rename_axis("class").reset_index()
 
 
-def _about_images(index: pd.DataFrame, config: Config) -> dict[str, Any]:
-    sizes = index.value_counts(["width", "height"]).rename("images").reset_index()
-    samples = {}
-    each = 12 if index["label"].nunique() <= 4 else 6
+def _sizes(sizes: pd.DataFrame) -> pd.DataFrame:
+    counts = sizes.value_counts().rename("images").reset_index() if sizes.size else sizes[:0]
+    if len(counts) <= 8:
+        return counts
+    others = {"width": "other", "height": "", "images": counts["images"][8:].sum()}
+    return pd.concat([counts[:8], pd.DataFrame([others])])
+
+
+def _samples(index: pd.DataFrame, gallery: Gallery) -> dict[str, list[pages.Card]]:
+    samples, each = {}, 12 if index["label"].nunique() <= 4 else 6
     for name, rows in list(index.groupby("label"))[:_MOST_CLASSES_SHOWN]:
         chosen = rows.sample(min(each, len(rows)), random_state=0)
-        ids = chosen["id"].tolist()
-        samples[str(name)] = list(
-            map(pages.Card, ids, chosen["split"], pictures.of(chosen, config, ids))
-        )
-    if len(sizes) > 8:
-        others = {"width": "other", "height": "", "images": sizes["images"][8:].sum()}
-        sizes = pd.concat([sizes[:8], pd.DataFrame([others])])
-    return {"sizes": sizes, "samples": samples, "features": []}
+        if any(shown := gallery.pictures(chosen["id"].tolist())):
+            samples[str(name)] = list(map(pages.Card, chosen["id"], chosen["split"], shown))
+    return samples
 
 
-def _about_table(index: pd.DataFrame, features: tuple[str, ...]) -> dict[str, Any]:
+def _about_features(index: pd.DataFrame, features: tuple[str, ...]) -> dict[str, Any]:
+    if not features:
+        return {"features": []}
     from engine.reports import plots
 
     values = pd.DataFrame(tabular.values(index, features), columns=features, dtype=float)
     commonest = index["label"].value_counts().index[: plots.MOST_LINES]
+    by_class = {label: values[index["label"] == label] for label in commonest}
     distributions = [
-        plots.histograms(
-            name, {label: values[name][index["label"] == label].to_numpy() for label in commonest}
-        )
+        plots.histograms(name, {label: own[name].to_numpy() for label, own in by_class.items()})
         for name in features[:_MOST_PLOTS]
     ]
     summary = values.describe().T.drop(columns="count").rename_axis("feature").reset_index()
-    return {"sizes": [], "samples": {}, "features": summary[:1000], "distributions": distributions}
+    return {"features": summary[:1000], "distributions": distributions}

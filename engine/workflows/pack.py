@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pandas as pd
 
-from engine import parallel, storage
+from engine import assembly, parallel, storage
 from engine.config import Config
 from engine.data import dataset, files
 from engine.data.labels import classes
@@ -19,7 +19,6 @@ from engine.data.pixels import decode
 from engine.data.sources import extras, shards
 from engine.errors import PatchjetError, UserError
 from engine.progress import Advance, Progress, quiet
-from engine.workflows import recipes
 
 _SHARD_BYTES = 200 * 10**6
 _NAME = "patchjet_shards"
@@ -29,9 +28,8 @@ def pack(config: Config, output: Path, progress: Progress = quiet) -> dict[str, 
     """Examples by split. The folder appears only once it is whole."""
     if output.is_file() or any(output.glob("*")):
         raise UserError(f"{output} already exists. Choose a new --output.")
-    index = recipes.find(config)
-    if "kind" not in index:
-        raise UserError("`pack` takes images, and this data is a table.")
+    index, inputs = assembly.find(config)
+    inputs.as_pictures("pack")
     index = index[~index["left_out"].isin([extras.MASKS, extras.COPIES])]
     names = classes.classes_of(index["label"])
     partial = output.absolute().with_name(f".{output.absolute().name}.partial")
@@ -69,10 +67,8 @@ class _Writer:
 
     def write_split(self, split: str, rows: pd.DataFrame) -> list[int]:
         """The number of examples in each shard."""
-        examples = list(
-            zip(files.locations(rows), rows["label"].tolist(), rows["group"].tolist(), strict=True)
-        )
-        sizes = rows["size"].where(rows["kind"] != "hdf5", 25_000)  # a row's PNG is not made yet
+        examples = list(zip(files.locations(rows), rows["label"], rows["group"], strict=True))
+        sizes = rows["size"]
         parts = parallel.chunks(examples, -(-len(rows) // (1 + int(sizes.sum()) // _SHARD_BYTES)))
         lengths = []
         for number, part in enumerate(parts):
@@ -97,12 +93,9 @@ class _Writer:
                 continue
             example = self._tf.train.Example()
             fields = example.features.feature
-            for key, value in (
-                ("image", image),
-                ("id", location.id.encode()),
-                ("group", group.encode()),
-            ):
-                fields[key].bytes_list.value.append(value)
+            for key, value in {"id": location.id, "group": group}.items():
+                fields[key].bytes_list.value.append(value.encode())
+            fields["image"].bytes_list.value.append(image)
             fields["label"].int64_list.value.append(self._numbers[label])
             records.append(example.SerializeToString(deterministic=True))
         return records
@@ -127,9 +120,7 @@ def _original_bytes(location: files.Location) -> bytes:
 def _describe(folder: Path, names: Sequence[str], lengths: dict[str, list[int]]) -> None:
     tfds: Any = shards.tfds()
     features = {
-        "image": tfds.features.Tensor(
-            shape=(), dtype=np.str_
-        ),  # bytes: TensorFlow cannot decode TIFF
+        "image": tfds.features.Tensor(shape=(), dtype=np.str_),  # TensorFlow cannot decode TIFF
         "label": tfds.features.ClassLabel(names=list(names)),
         "id": tfds.features.Text(),
         "group": tfds.features.Text(),

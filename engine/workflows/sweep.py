@@ -10,33 +10,24 @@ from typing import Any
 
 import pandas as pd
 
-from engine import config as settings
-from engine import storage
-from engine.config import Config
+from engine import assembly, recipes, storage
+from engine.config import LABELS, MACHINE, PIXELS, Config, names_in
 from engine.data.dataset import Dataset
 from engine.errors import UserError
 from engine.evaluation import summary
-from engine.evaluation.scored import Scored, cautions, settled
+from engine.evaluation.scored import Scored, cautions
 from engine.progress import Advance, Event, Note, Progress, Stopwatch, quiet
+from engine.reports import documents
 from engine.runs import ensemble, formats, outputs
 from engine.runs.ensemble import Ensemble
 from engine.runs.folder import begun, read
 from engine.training import devices, dispatch
 from engine.training.loop import Loop
-from engine.workflows import loading, publish, recipes
-from engine.workflows import study as studies
-from engine.workflows.train import Training, load_data
+from engine.workflows.train import PlannedRun, load_data
 
 _REPEATS = ("seed", "split_seed", "fold")  # runs that differ only in these are one setting
-_IN_THE_DATA = (
-    "config",
-    "data",
-    "feed",
-    "cache_dir",
-    "pretrained",
-    settings.LABELS,
-    settings.PIXELS,
-)
+_IN_THE_DATA = ("config", "data", "feed", "cache_dir", "pretrained", LABELS, PIXELS)
+_FIXED = {"workdir", "config", "folds", "fold", *names_in(MACHINE)}
 
 
 def sweep(
@@ -50,13 +41,7 @@ def sweep(
     if not base.workdir:
         raise UserError("Say where the sweep should go with --workdir.")
     folder, vary = Path(base.workdir), dict(vary or {})
-    for name in vary.keys() & {
-        "workdir",
-        "config",
-        "folds",
-        "fold",
-        *settings.names_in(settings.MACHINE),
-    }:
+    for name in vary.keys() & _FIXED:
         raise UserError(f"--vary cannot take {name}.")
     grid = vary | ({"fold": range(base.folds)} if base.folds else {})
     points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
@@ -68,8 +53,8 @@ def sweep(
     devices.prepare()
     with outputs.claimed(folder, "sweep.json"):
         outputs.mark(folder / "sweep.json")
-        trainings = _train_all(configs, points, progress)
-        return _summarise(folder, base, points, trainings, progress)
+        planned = _train_all(configs, points, progress)
+        return _summarise(folder, base, points, planned, progress)
 
 
 def _configured(
@@ -84,8 +69,8 @@ def _configured(
 
 def _train_all(
     configs: list[Config], points: list[dict[str, Any]], progress: Progress
-) -> list[Training]:
-    """Runs share decoded data here, and compiled steps through their equal methods."""
+) -> list[PlannedRun]:
+    """Runs share decoded data here, and compiled steps through their equal steps."""
     said: set[Event] = set()
 
     def once(event: Event) -> None:
@@ -98,7 +83,7 @@ def _train_all(
     # A new fold or seed joins those of its setting as they are, or they could not predict together.
     siblings = {_setting(point): run for point, run in zip(points, stored, strict=True) if run}
     loaded: dict[tuple[Config, int], tuple[Dataset, Config]] = {}
-    trainings = []
+    planned = []
     for given, point, own in zip(configs, points, stored, strict=True):
         like = own or siblings.get(_setting(point))
         config = recipes.resumed(given, like, () if own else _REPEATS) if like else given
@@ -106,21 +91,21 @@ def _train_all(
         if key not in loaded:
             loaded[key] = load_data(config, once, like)
         data, fitted = loaded[key]
-        config = config.replace(**{n: getattr(fitted, n) for n in ("feed", *loading.FITTED)})
-        trainings.append(Training(studies.plan(data, config, own), given, like))
-    once(Note(trainings[0].study.overview()))
-    for done, _ in enumerate(_each_finished(trainings, once), 1):
-        progress(Advance("sweep", done, len(trainings), "runs"))
-    return trainings
+        config = config.replace(**{n: getattr(fitted, n) for n in ("feed", *assembly.FITTED)})
+        planned.append(PlannedRun(data, config, given, own, like))
+    once(Note(planned[0].holdout.overview()))
+    for done, _ in enumerate(_each_finished(planned, once), 1):
+        progress(Advance("sweep", done, len(planned), "runs"))
+    return planned
 
 
 def _setting(point: dict[str, Any]) -> str:
     return ", ".join(str(value) for name, value in point.items() if name not in _REPEATS)
 
 
-def _each_finished(trainings: list[Training], progress: Progress) -> Iterator[object]:
-    tables = [t for t in trainings if t.step.model.preprocessing.tiny and not t.described.metrics]
-    by_trainee = {training.trainee(training.initial_state()): training for training in tables}
+def _each_finished(planned: list[PlannedRun], progress: Progress) -> Iterator[object]:
+    tables = [t for t in planned if t.step.model.preprocessing.tiny and not t.described.metrics]
+    by_trainee = {plan.trainee(plan.initial_state()): plan for plan in tables}
     for group in dispatch.grouped(by_trainee):
         with contextlib.ExitStack() as claims:
             for trainee in group.trainees:
@@ -129,17 +114,17 @@ def _each_finished(trainings: list[Training], progress: Progress) -> Iterator[ob
             for trainee, own in zip(group.trainees, scores, strict=True):
                 by_trainee[trainee].finish(trainee.record, own, trainee.record.seconds, progress)
                 yield trainee
-    for training in (training for training in trainings if training not in tables):
-        progress(Note(f"Run {training.described.path.name}"))
-        training.run(progress, Stopwatch())
-        yield training
+    for plan in (plan for plan in planned if plan not in tables):
+        progress(Note(f"Run {plan.path.name}"))
+        plan.run(progress, Stopwatch())
+        yield plan
 
 
 def _summarise(
     folder: Path,
     base: Config,
     points: list[dict[str, Any]],
-    trainings: list[Training],
+    planned: list[PlannedRun],
     progress: Progress,
 ) -> pd.DataFrame:
     """The runs of a setting share one threshold and rule, chosen on all that they held out."""
@@ -149,15 +134,14 @@ def _summarise(
     ensembles: dict[Any, Ensemble] = {}
     by_run: dict[Any, Scored] = {}
     for name, numbers in names.groupby(names, sort=False).groups.items():
-        config = trainings[numbers[0]].config
-        runs = [read(trainings[number].described.path) for number in numbers]
+        runs = [read(planned[number].path) for number in numbers]
         folds = [run.held_out(choices) for run in runs]
-        rule, decision = settled(folds, config.target_recall, config.tiles)
+        rule, decision = planned[numbers[0]].holdout.settled(folds)
         made = choices + ["the threshold"] * (decision.threshold is not None)
         ensembles[name] = Ensemble(runs, decision, rule, made)
         by_run |= {n: f[rule].under(decision) for n, f in zip(numbers, folds, strict=True)}
     scored = [by_run[number] for number in names.index]
-    named = [p | {"run": t.described.path.name} for p, t in zip(points, trainings, strict=True)]
+    named = [p | {"run": t.path.name} for p, t in zip(points, planned, strict=True)]
     scores = summary.by_run(named, [part.scores(intervals=False) for part in scored])
     table = summary.by_setting(scores, varied)
     firsts = [summary.runs_of(scores, row[varied])[0] for _, row in table.astype(object).iterrows()]
@@ -167,18 +151,13 @@ def _summarise(
     overall = held_out.scores()
     for sentence in cautions(overall):
         progress(Note(sentence))
-    tables = [part.table.assign(**point) for point, part in zip(points, scored, strict=True)]
-    storage.write_csv(folder / "runs.csv", scores)
-    storage.write_csv(folder / "predictions.csv", pd.concat(tables))
-    storage.write_csv(folder / "results.csv", table)
+    summary.write(folder, scores, table, zip(scored, points, strict=True))
     storage.write_json(folder / "metrics.json", overall)
     best.write(folder)
     if base.report:
-        with publish.never_fatal(folder / "report.html", progress):
-            histories = {name: [run.history() for run in e.runs] for name, e in ranked.items()}
-            first = trainings[firsts[0]]
-            sections = publish.score_sections(held_out, overall, first.study.examples, first.config)
-            publish.comparison_report(folder, table, varied, histories, sections)
+        first, members = planned[firsts[0]], {name: e.runs for name, e in ranked.items()}
+        results = held_out, overall, first.inputs.gallery(first.holdout.examples)
+        documents.of_comparison(folder, table, varied, members, results, progress)
     return table
 
 

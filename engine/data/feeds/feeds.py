@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding
 
 from engine import parallel
 from engine.data.feeds.lanes import Batch, Lanes
-from engine.data.inputs import Inputs, read
 from engine.data.sources import shards
+from engine.data.stores import Store, read
 from engine.errors import PatchjetError
 
 SHARD_RUN = 8  # also the steps that the stream moves to the devices at once
@@ -40,8 +40,8 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
 
 @dataclass(eq=False)
 class Feed(abc.ABC):
-    inputs: Inputs
-    examples: Batch  # for each one, its row of `inputs`, its label and its weight
+    store: Store
+    examples: Batch  # for each one, its row of the store, its label and its weight
     lanes: Lanes
     sharding: NamedSharding
 
@@ -55,13 +55,13 @@ class Feed(abc.ABC):
         """A batch's shapes and types, which are enough to compile with."""
         like = functools.partial(jax.ShapeDtypeStruct, sharding=self.sharding)
         rest = (like(column[:, 0].shape, column.dtype) for column in self._table[1:])
-        return Batch(like((self.lanes.lanes, *self.inputs.shape), self.inputs.dtype), *rest)
+        return Batch(like((self.lanes.lanes, *self.store.shape), self.store.dtype), *rest)
 
     def on_host(self) -> Batch:
         """All examples as one block."""
         rows = self._table.inputs
-        values = read(self.inputs, rows.ravel())
-        return self._table._replace(inputs=values.reshape(*rows.shape, *self.inputs.shape))
+        values = read(self.store, rows.ravel())
+        return self._table._replace(inputs=values.reshape(*rows.shape, *self.store.shape))
 
     @abc.abstractmethod
     def wait(self) -> object:
@@ -98,16 +98,16 @@ class ResidentFeed(Feed):
             jax.device_put(self._load(own), device, may_alias=True)
             for device, own in self._by_local_device(rows).items()
         ]
-        shape = (*rows.shape, *self.inputs.shape)
+        shape = (*rows.shape, *self.store.shape)
         pixels = jax.make_array_from_single_device_arrays(shape, self.sharding, parts)
         return Batch(pixels, *(place(column, self.sharding) for column in rest))
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
         # On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes.
-        shape, dtype = (*rows.shape, *self.inputs.shape), np.dtype(self.inputs.dtype)
+        shape, dtype = (*rows.shape, *self.store.shape), np.dtype(self.store.dtype)
         memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
         part: np.ndarray = np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % 64)
-        list(parallel.in_threads(lambda i: self.inputs.read(rows[i], part[i]), range(len(rows))))
+        list(parallel.in_threads(lambda i: self.store.read(rows[i], part[i]), range(len(rows))))
         return part
 
 
@@ -136,7 +136,7 @@ class StreamFeed(Feed):
 
     def _decode(self, rows: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
         """[this process's lanes, SHARD_RUN, ...] for each block of steps, from tf.data."""
-        tf, shape = shards.tensorflow(), self.inputs.shape
+        tf, shape = shards.tensorflow(), self.store.shape
         local = np.concatenate(list(self._by_local_device(rows).values()))
         together = math.gcd(len(local), 16)  # lanes in one call, to spread its overhead
         pieces = local[:, steps].swapaxes(0, 1).reshape(-1, together * SHARD_RUN)
@@ -144,14 +144,14 @@ class StreamFeed(Feed):
 
         def load(piece: np.ndarray) -> np.ndarray:
             try:
-                return read(self.inputs, piece)
+                return read(self.store, piece)
             except PatchjetError as fault:  # TensorFlow would bury the message in its own
                 faults.append(fault)
-                return np.zeros((len(piece), *shape), self.inputs.dtype)
+                return np.zeros((len(piece), *shape), self.store.dtype)
 
         @tf.autograph.experimental.do_not_convert  # which takes time, and leaves files in /tmp
         def loaded(piece: Any) -> Any:
-            return tf.numpy_function(load, [piece], tf.as_dtype(self.inputs.dtype))
+            return tf.numpy_function(load, [piece], tf.as_dtype(self.store.dtype))
 
         pipeline = (
             tf.data.Dataset.from_tensor_slices(pieces)

@@ -54,12 +54,11 @@ def annotated(
         **columns.ranked_groups(ranked, len(paths)),
         split=_splits(layout, links, labels, reading),
     )
-    index = pd.concat(
-        [index, *(_missing(offer, reading) for offer in labels.offers)], ignore_index=True
-    )
+    lost = (_missing(offer, reading) for offer in labels.offers)
+    index = pd.concat([index, *lost], ignore_index=True)
     source = labels.offers[0].source if labels.offers else ""
     index["label"], index["left_out"] = columns.settled(index, reading.uncertain, source)
-    return index[(index["kind"] != "missing") | (index["label"] != "")].drop_duplicates("id")
+    return index[(index.index < len(images)) | (index["label"] != "")].drop_duplicates("id")
 
 
 def _require_no_doubt(
@@ -72,9 +71,7 @@ def _require_no_doubt(
         if doubt.has_groups and not grouped and not reading.group_column:
             raise Question(f"{doubt.problem} To do without its groups, pass --group_column=none.")
         if not answered and (doubt.about_images or not plain):
-            flag = (
-                labels.level and f" To use the folders, pass --label_folder={labels.level.depth}."
-            )
+            flag = labels.level and f" Or use the folders: --label_folder={labels.level.depth}."
             raise Question(doubt.problem + (flag or ""))
 
 
@@ -169,6 +166,6 @@ def _missing(offer: labelling.Offer, reading: Reading) -> pd.DataFrame:
     stated = columns.splits(table, columns.split_column(table, reading.split_column))[rows]
     split = np.where(stated == "", linking.split_of(table.name), stated)
     ids = table.cells[offer.link.column].iloc[rows].tolist()
-    lost = files.as_index([files.Location(name, "missing", "", 0, 0, 0) for name in ids])
+    lost = files.as_index(list(map(files.missing, ids)))
     texts = {"label": offer.labels.values[rows], "label_source": offer.source}
     return lost.assign(**texts, group="", group_source="", split=split)

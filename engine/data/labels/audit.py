@@ -29,10 +29,8 @@ def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
             clashes[shown],
         )
     flatters = "The data's own splits are kept, so this flatters held-out scores."
-    if len(leaks := _varying(copies, "copy_set", "split")):
-        yield Finding(
-            f"Examples with a copy in another split: {len(leaks):,}.", flatters, leaks[shown]
-        )
+    if len(far := _varying(copies, "copy_set", "split")):
+        yield Finding(f"Examples with a copy in another split: {len(far):,}.", flatters, far[shown])
     if len(shared := _varying(index[index["group"] != ""], "group", "split")):
         rows = shared.groupby(["group", "split"]).size().unstack(fill_value=0).reset_index()
         yield Finding(f"Groups in more than one split: {len(rows):,}.", flatters, rows)

@@ -47,9 +47,7 @@ def positive_of(classes: Sequence[str], chosen: str) -> str:
     if chosen:
         alike = [name for name in classes if _folded(name) == _folded(chosen)]
         if chosen not in classes and len(alike) != 1:
-            raise UserError(
-                f"--positive_class={chosen} is not among the classes {some(classes, 10)}."
-            )
+            raise UserError(f"--positive_class={chosen} is not among the classes {some(classes)}.")
         return chosen if chosen in classes else alike[0]
     if len(classes) != 2:
         return ""

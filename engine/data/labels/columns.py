@@ -116,9 +116,7 @@ def splits(table: Table, column: str | None) -> np.ndarray:
         return np.where(marked, own, "test" if own == "train" else "train").astype(object)
     found = names.each(_split, cells)
     for line in cells.index[(found == "") & (cells != "")][:1]:
-        problem = (
-            f"{cells[line]} is not train, valid or test. Change it, or pass --split_column=none."
-        )
+        problem = f"{cells[line]} is not train, valid or test. Fix it, or use --split_column=none."
         raise table.fault(line, column, problem)
     return found
 
@@ -163,10 +161,8 @@ def could_be_classes(column: str, values: np.ndarray) -> bool:
 
 
 def labels_in(table: Table, file_column: str, reading: Reading) -> Labels | None:
-    if reading.label_column:
-        return (
-            usual_labels(table, reading.label_column) if table.has(reading.label_column) else None
-        )
+    if chosen := reading.label_column:
+        return of_column(table, key(chosen)) if table.has(chosen) else None
     return usual_labels(table, "") or likely_labels(table, left_over(table, file_column, reading))
 
 

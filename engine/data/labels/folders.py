@@ -4,7 +4,7 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ _PATIENT = re.compile(
 )
 _SAMPLE = re.compile(r"(?<![a-z])(slide|wsi|lesion|study|series|scan|visit|exam|sample)[\W_]*\d")
 _CLASS = re.compile(
-    r"class|grade|stage|type|label|level|score|gleason|rads|isup|categ|^\d+\W?_?\D+$"
+    r"class|grad|stage|type|label|level|score|gleason|rads|isup|categ|^\d+[\W_]?\D+$"
 )
 
 Parts = list[tuple[int, str]]  # the folders of a path that may matter, each with its depth from 1
@@ -62,10 +62,8 @@ class Layout:
         self.kinds = np.array(self._kinds, object)[self._codes]
         self.splits = np.where(self.kinds == splitnames.UNLABELLED, "", self.kinds)
         # Beside train/CLASS/, folders outside any split hold something else.
-        sorted_train = any(
-            k == "train" and p for k, p in zip(self._kinds, self._parts, strict=True)
-        )
-        self._aside = {splitnames.UNLABELLED, *([""] if sorted_train else [])}
+        filed = any(k == "train" and p for k, p in zip(self._kinds, self._parts, strict=True))
+        self._aside = {splitnames.UNLABELLED, *([""] if filed else [])}
 
     @functools.cached_property
     def levels(self) -> list[Level]:
@@ -79,9 +77,7 @@ class Layout:
             level = self._level(0, [path[at][1] if len(path) > at else "" for path in parts])
             if len(set().union(*by_split.values())) > 1:
                 kind = _kind(by_split)
-                levels.append(
-                    Level(depths.most_common(1)[0][0], level.values, level.distinct, kind)
-                )
+                levels.append(replace(level, depth=depths.most_common(1)[0][0], kind=kind))
         return levels
 
     def _level(self, depth: int, by_folder: list[str]) -> Level:

@@ -142,18 +142,15 @@ class Linker:
             yield np.where((found := local.positions(ids)) < 0, found, found + start)
         splits = self.splits.tolist()
         for name in table.cells.columns.drop(column):
-            keys = names.each(
-                lambda cell: splitnames.exact(cell) or names.identity(cell), table.cells[name]
-            )
+            keys = names.each(lambda c: splitnames.exact(c) or names.identity(c), table.cells[name])
             if mentioned := set(keys) & {*self._folder_names.values(), *splitnames.SPLITS}:
                 places = [
                     next((key for key in (split, *self._keys_of(path)) if key in mentioned), "")
                     for split, path in zip(splits, self.paths, strict=True)
                 ]
                 yield matching.within(ids, keys.tolist(), self.paths, places)
-        own = split_of(table.name) or next(
-            filter(None, map(splitnames.exact, folder.split("/"))), ""
-        )
+        named = (split_of(table.name), *map(splitnames.exact, folder.split("/")))
+        own = next(filter(None, named), "")
         found = matching.within(ids, [own or "train"] * len(ids), self.paths, splits)
         if own or (found.min() >= 0 and len(set(ids)) > len(splits) - splits.count("train")):
             yield found

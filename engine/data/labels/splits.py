@@ -48,12 +48,8 @@ def assign(index: pd.DataFrame, wanted: Splitting, positive: str = "") -> tuple[
     return split, "; ".join(notes)
 
 
-def leaks(index: pd.DataFrame, split: np.ndarray, name: str = "valid") -> int:
-    """How many examples of the split `name` share a group or their pixels with training data."""
-    return _leaks(units_of(index), split, name)
-
-
 def _leaks(units: np.ndarray, split: np.ndarray, name: str) -> int:
+    """How many examples of the split `name` share a group or their pixels with training data."""
     return int(np.isin(units[split == name], units[split == "train"]).sum())
 
 

@@ -96,9 +96,7 @@ class BadCells(UserError):
         line, column, cell = self.faults.iloc[0]
         problem = f"{cell!r} is not a number." if cell else _EMPTY
         if re.fullmatch(r"[-+\d.]+,[\d.,]+", cell):
-            problem = (
-                f"{cell!r} may have a decimal comma or a thousands separator. Write it as 1234.5."
-            )
+            problem = f"{cell!r} may have a decimal comma or a thousands separator. Write 1234.5."
         elif cell and not np.isfinite(values[:, positions[0]]).any():
             problem += " Every column without another role is a feature, so delete this one."
         super().__init__(str(table.fault(line, column, problem)))
@@ -169,10 +167,8 @@ def _named_columns(name: str, cells: pd.DataFrame) -> pd.DataFrame:
         elif (column != "").any() and (kept or not column.str.fullmatch(r"\d+").all()):
             raise UserError(f"Column {position + 1} of {name} has values but no name. Name it.")
     cells = cells.iloc[:, kept]
-    if cells.columns.has_duplicates:
-        raise UserError(
-            f"{name} has two columns called {cells.columns[cells.columns.duplicated()][0]}."
-        )
+    for twice in cells.columns[cells.columns.duplicated()]:
+        raise UserError(f"{name} has two columns called {twice}.")
     if sum(bool(_NUMBER.fullmatch(header)) for header in cells.columns) * 2 >= len(kept) and not (
         {"label", "id"} & set(cells.columns)
     ):

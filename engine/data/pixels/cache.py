@@ -1,16 +1,15 @@
 """Decoding a data set once, in parallel, into a cache that notices changed files."""
 
 import contextlib
-import functools
 import math
 import os
 import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import cv2
 import filelock
@@ -18,69 +17,69 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import host, parallel
-from engine.data import files, inputs
+from engine import host
+from engine.data import files, stores
 from engine.data.files import Location
-from engine.data.pixels import decode, slides, surveys
+from engine.data.pixels import decode, surveys
 from engine.data.pixels.surveys import Survey
 from engine.errors import PatchjetError
-from engine.progress import Advance, Progress, quiet
+from engine.progress import Advance, Progress
 
-_VERSION = 3  # of how files are read and what is kept of them
-_PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
+_VERSION = 4  # of how files are read and what is kept of them
+Surveyor = Callable[[list[Location], Path | None], Iterator[Survey]]  # may write pixels to a file
 
 
-@dataclass(frozen=True)
-class Decoding:
-    data: str
+class Slot(NamedTuple):
+    """The place of one data set, decoded in one way. Its entry says what the files were like."""
+
     cache_dir: str
-    tiles: bool
-    pixels: decode.PixelFormat
-    tiling: slides.Tiling
+    data: str
+    form: decode.PixelFormat
+    manner: object = False  # whatever else decides the pixels
 
+    @property
+    def _name(self) -> str:
+        return _hash((os.path.abspath(self.data), self.form, self.manner))
 
-def decoded(
-    index: pd.DataFrame, how: Decoding, keep_pixels: bool, progress: Progress
-) -> tuple[Survey, inputs.Inputs]:
-    form = how.pixels
-    keep_pixels |= how.tiles
-    folder, slot = host.cache_folder(how.cache_dir, "pixels"), _slot(how)
-    states = [index[field].tolist() for field in Location._fields[2:]]
-    entry = folder / f"{slot}-{_hash((_VERSION, cv2.__version__, states))}"
-    with filelock.FileLock(folder / f"{slot}.lock"):
-        survey = _load(entry, math.prod(form.shape) if keep_pixels else 0)
-        if survey is None or _any_recovered(index.iloc[survey.problem_rows], how, entry):
-            for stale in folder.glob(f"{slot}-*"):
-                shutil.rmtree(stale, ignore_errors=True)
-            with _building(entry) as partial:
-                pixels = partial / "pixels" if keep_pixels else None
-                survey = _decode_all(files.locations(index), how, pixels, progress)
-                survey = surveys.with_copy_sets(survey, _inputs(index, form, pixels))
-                np.savez(partial / "survey.npz", **survey._asdict())
-        return survey, _inputs(index, form, entry / "pixels" if keep_pixels else None)
+    def read_ahead(self) -> None:
+        """Brings the cached pixels from disk into memory while the files are still listed."""
 
+        def read(path: Path, room: int) -> None:
+            block = bytearray(2**25)
+            with contextlib.suppress(OSError), path.open("rb", buffering=0) as cached:
+                while path.stat().st_size < room and cached.readinto(block):
+                    pass
 
-def _inputs(index: pd.DataFrame, form: decode.PixelFormat, pixels: Path | None) -> inputs.Inputs:
-    return inputs.Cached(pixels, form.shape) if pixels else inputs.Encoded(index, form)
+        for path in host.cache_folder(self.cache_dir, "pixels").glob(f"{self._name}-*/pixels"):
+            threading.Thread(target=read, args=(path, host.free_memory() // 2), daemon=True).start()
 
+    def decoded(
+        self, index: pd.DataFrame, surveyor: Surveyor, keep_pixels: bool, progress: Progress
+    ) -> tuple[Survey, stores.Store]:
+        folder, size = host.cache_folder(self.cache_dir, "pixels"), math.prod(self.form.shape)
+        slot = self._name
+        states = [index[field].tolist() for field in Location._fields[2:]]
+        entry = folder / f"{slot}-{_hash((_VERSION, cv2.__version__, states))}"
 
-def read_ahead(how: Decoding, room: int) -> None:
-    """Brings this data's cached pixels from disk into memory while its files are still listed."""
+        def store(within: Path) -> stores.Store:
+            if keep_pixels:
+                return stores.Cached(within / "pixels", self.form.shape)
+            return stores.Encoded(index, self.form)
 
-    def read(path: Path) -> None:
-        block = bytearray(2**25)
-        with contextlib.suppress(OSError), path.open("rb", buffering=0) as cached:
-            while path.stat().st_size < room and cached.readinto(block):
-                pass
-
-    for path in host.cache_folder(how.cache_dir, "pixels").glob(f"{_slot(how)}-*/pixels"):
-        threading.Thread(target=read, args=(path,), daemon=True).start()
-
-
-def _slot(how: Decoding) -> str:
-    """Begins the name of this data's entry. The rest of the name says what its files were like."""
-    tiling = how.tiles and replace(how.tiling, cache_dir="")
-    return _hash((os.path.abspath(how.data), how.pixels, tiling))
+        with filelock.FileLock(folder / f"{slot}.lock"):
+            survey = _load(entry, size * keep_pixels)
+            if survey is None or _any_recovered(index[survey["problem"] != ""], surveyor, entry):
+                for stale in folder.glob(f"{slot}-*"):
+                    shutil.rmtree(stale, ignore_errors=True)
+                with _building(entry) as partial:
+                    pixels = partial / "pixels" if keep_pixels else None
+                    chunks = surveyor(files.locations(index), _with_room(pixels, len(index) * size))
+                    survey = _joined(chunks, len(index), progress)
+                    survey = surveys.with_copy_sets(survey, store(partial))
+                    codes, texts = pd.factorize(survey["problem"])
+                    kept: Any = survey | {"problem": codes, "problems": texts.astype(str)}
+                    np.savez(partial / "survey.npz", **kept)
+            return survey, store(entry)
 
 
 def _hash(content: object) -> str:
@@ -91,20 +90,21 @@ def _load(entry: Path, input_bytes: int) -> Survey | None:
     """The entry's survey if it is whole and, unless `input_bytes` is 0, has its pixels."""
     try:
         with np.load(entry / "survey.npz") as stored:
-            survey = Survey(**stored)
-        expected = input_bytes * int(survey.counts.sum())
+            survey = dict(stored)
+        survey["problem"] = survey.pop("problems").astype(object)[survey["problem"]]
+        expected = input_bytes * int(survey["count"].sum())
         return None if expected and (entry / "pixels").stat().st_size != expected else survey
     except (ValueError, *files.READ_ERRORS):
         return None
 
 
-def _any_recovered(failed: pd.DataFrame, how: Decoding, entry: Path) -> bool:
+def _any_recovered(failed: pd.DataFrame, surveyor: Surveyor, entry: Path) -> bool:
     """Whether a file that had a problem can be read now, as when its permissions have changed."""
     if failed.empty:
         return False
     with tempfile.NamedTemporaryFile(dir=entry) as scratch:
-        pixels = Path(scratch.name) if how.tiles else None
-        return len(_decode_all(files.locations(failed), how, pixels, quiet).problems) < len(failed)
+        parts = surveyor(files.locations(failed), Path(scratch.name))
+        return any("" in part["problem"] for part in list(parts))
 
 
 @contextlib.contextmanager
@@ -122,29 +122,21 @@ def _building(entry: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _decode_all(
-    found: list[Location], how: Decoding, pixels: Path | None, progress: Progress
-) -> Survey:
-    form = how.pixels
-    if pixels:
-        pixels.touch()
-        needed, free = len(found) * math.prod(form.shape), shutil.disk_usage(pixels).free
-        if needed > free:
-            raise PatchjetError(
-                f"The decoded images need {needed / 1e9:.1f} GB, but the cache's disk has "
-                f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
-            )
-    if how.tiles and pixels:
-        chunks = surveys.of_slides(found, how.tiling, pixels)
-    else:
-        jobs = list(
-            zip(range(0, len(found), form.chunk), parallel.chunks(found, form.chunk), strict=True)
+def _with_room(pixels: Path | None, needed: int) -> Path | None:
+    if not pixels:
+        return None
+    pixels.touch()
+    if needed > (free := shutil.disk_usage(pixels).free):
+        raise PatchjetError(
+            f"The decoded images need {needed / 1e9:.1f} GB, but the cache's disk has "
+            f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
         )
-        spread = parallel.in_processes if len(found) >= _PROCESSES_FROM else parallel.in_threads
-        chunks = spread(functools.partial(surveys.of_images, form, pixels), jobs)
+    return pixels
+
+
+def _joined(chunks: Iterator[Survey], total: int, progress: Progress) -> Survey:
     parts, done = [], 0
     for part in chunks:
-        parts.append(part._replace(problem_rows=part.problem_rows + done))
-        done += len(part.digests)
-        progress(Advance("decoding", done, len(found)))
-    return Survey(*map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(part)
+        progress(Advance("decoding", done := done + len(part["count"]), total))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -16,7 +16,6 @@ from engine.data.pixels import arrays, copies, formats
 from engine.data.pixels.depth import brightest, to_uint8
 from engine.data.pixels.problems import MAX_PIXELS as MAX_PIXELS
 from engine.data.pixels.problems import NeedsTiles, Unreadable
-from engine.data.sources import hdf5
 from engine.errors import PatchjetError, UserError
 
 MAX_FILE_BYTES = 2**30
@@ -57,14 +56,14 @@ class Decoded(NamedTuple):
 
 def read_stored(location: Location) -> bytes | np.ndarray:
     """A file's bytes, or an HDF5 row's array."""
-    if location.kind == "missing":
+    if not location.exists:
         raise Unreadable("no such file")
     if location.size > MAX_FILE_BYTES or location.id.lower().endswith(SLIDE_SUFFIXES):
         raise NeedsTiles("a whole slide, or a file above 1 GB; train on it with --tiles")
     if location.size == 0:
         raise Unreadable("the file is empty")
     try:
-        return hdf5.read_row(location) if location.kind == "hdf5" else files.read_bytes(location)
+        return files.read(location)
     except files.READ_ERRORS as error:
         if getattr(error, "errno", None) in _LASTING:
             raise Unreadable(f"cannot be read: {error}") from None
@@ -80,11 +79,6 @@ def read_raw(location: Location) -> np.ndarray:
 
 def _raw(stored: bytes | np.ndarray) -> np.ndarray:
     return formats.read(stored) if isinstance(stored, bytes) else stored
-
-
-def read_image(location: Location, bit_depth: int = 0) -> np.ndarray:
-    """uint8 [H, W, 3] at the file's own size."""
-    return to_uint8(read_raw(location), bit_depth)
 
 
 def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
@@ -107,6 +101,14 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
     return image.reshape(form.shape)
 
 
+def picture(location: Location, form: PixelFormat, provisional: bool = False) -> np.ndarray:
+    return _for_model(read_raw(location), form, provisional)
+
+
+def _for_model(image: np.ndarray, form: PixelFormat, provisional: bool = False) -> np.ndarray:
+    return fit(to_uint8(image, form.bit_depth, provisional), form)
+
+
 def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = False) -> Decoded:
     """A `provisional` reading is one that a run's depth is yet to be fitted to."""
     cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # we name each problem
@@ -120,7 +122,7 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
             stored = read_stored(location)
             image = _raw(stored)
             lossy[row], sizes[row] = formats.is_jpeg(stored), image.shape[:2]
-            pixels[row] = fit(to_uint8(image, form.bit_depth, provisional), form)
+            pixels[row] = _for_model(image, form, provisional)
             fingerprints[row], levels[row] = copies.fingerprint(image), brightest(image)
         except Unreadable as problem:
             pixels[row] = 0
@@ -136,7 +138,7 @@ def from_python(images: Any, form: PixelFormat) -> np.ndarray:
             raise UserError("There is nothing to predict.")
         if isinstance(given, np.ndarray) and (given.dtype, given.shape[1:]) == ("u1", form.shape):
             return given
-        return np.stack([fit(to_uint8(image, form.bit_depth), form) for image in given])
+        return np.stack([_for_model(image, form) for image in given])
     except Unreadable as problem:
         raise UserError(f"An image cannot be used: {problem}.") from None
 

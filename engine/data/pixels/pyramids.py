@@ -105,7 +105,7 @@ def _opened(location: Location, cache_dir: str) -> Iterator[tuple[Any, Any, floa
     """The file as an OpenSlide and as a TiffFile, where those can read it, and its resolution."""
     name = location.id.lower()
     is_slide, is_tiff = name.endswith(decode.SLIDE_SUFFIXES), name.endswith(_TIFF_SUFFIXES)
-    if location.kind not in ("file", "zip") or not (is_slide or is_tiff):
+    if not location.is_whole_file or not (is_slide or is_tiff):
         yield None, None, 0.0
         return
     import openslide

@@ -42,7 +42,7 @@ def common_resolution(locations: Sequence[Location], tiling: Tiling) -> float:
         except Unreadable:
             return math.nan  # cutting its tiles will say why
 
-    readable = [location for location in locations if location.kind != "missing" and location.size]
+    readable = [location for location in locations if location.size]
     found = list(parallel.in_threads(stated, readable))
     if not any(microns > 0 for microns in found):
         return 0.0

@@ -1,37 +1,35 @@
 """What one pass over a data set's files learns about each, while it writes their inputs."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from engine import host
-from engine.data import inputs
+from engine import host, parallel
+from engine.data import stores
 from engine.data.files import Location
 from engine.data.pixels import copies, decode, slides
 
-
-class Survey(NamedTuple):
-    """What decoding found out about each file."""
-
-    digests: np.ndarray  # uint64 [N]
-    fingerprints: np.ndarray  # uint64 [N]
-    brightest: np.ndarray  # float32 [N]
-    lossy: np.ndarray  # bool [N]
-    sizes: np.ndarray  # int32 [N, 2]
-    thumbnails: np.ndarray  # uint8 [N, 8, 8]
-    counts: np.ndarray  # int32 [N], the inputs that a file gave: one, or its tiles
-    copy_sets: np.ndarray  # int [N], equal for copies of one image
-    problems: np.ndarray  # str [P]
-    problem_rows: np.ndarray  # int [P]
+_PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
+_HASHES = ("digest", "fingerprint")
+# By file: digest, fingerprint, brightest, height, width, the `count` of inputs that it gave, its
+# problem or "", and to find copies by, whether it is `lossy` and a uint8 [8, 8] thumbnail.
+Survey = dict[str, np.ndarray]
 
 
 def of_images(
-    form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Sequence[Location]]
-) -> Survey:
+    found: list[Location], form: decode.PixelFormat, pixels: Path | None
+) -> Iterator[Survey]:
+    jobs = [(at, found[at : at + form.chunk]) for at in range(0, len(found), form.chunk)]
+    spread = parallel.in_processes if len(found) >= _PROCESSES_FROM else parallel.in_threads
+    return spread(functools.partial(_of_chunk, form, pixels), jobs)
+
+
+def _of_chunk(form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Any]) -> Survey:
     start, found = job
     batch = decode.decode(found, form, provisional=True)
     if pixels:
@@ -40,14 +38,11 @@ def of_images(
             cached.write(batch.pixels.data)
             # Starts writing to the disk now, so that the closing fsync finds little to do.
             host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
-    return Survey(
-        *(batch.digests, batch.fingerprints, batch.brightest, batch.lossy, batch.sizes),
-        thumbnails=copies.thumbnails(batch.pixels),
-        counts=np.ones(len(found), np.int32),
-        copy_sets=np.zeros(len(found), int),
-        problems=np.array([str(problem) for problem in batch.problems.values()], str),
-        problem_rows=np.array(list(batch.problems), int),
-    )
+    survey = dict(zip(_HASHES, (batch.digests, batch.fingerprints), strict=True))
+    survey |= {"height": batch.sizes[:, 0], "width": batch.sizes[:, 1], "lossy": batch.lossy}
+    survey |= {"brightest": batch.brightest, "thumbnail": copies.thumbnails(batch.pixels)}
+    problems = np.array([str(batch.problems.get(row, "")) for row in range(len(found))], object)
+    return survey | {"count": np.ones(len(found), int), "problem": problems}
 
 
 def of_slides(found: list[Location], tiling: slides.Tiling, pixels: Path) -> Iterator[Survey]:
@@ -57,38 +52,31 @@ def of_slides(found: list[Location], tiling: slides.Tiling, pixels: Path) -> Ite
 
 
 def _cut_tiles(location: Location, tiling: slides.Tiling, cached: IO[bytes]) -> Survey:
-    digest, count, start = xxhash.xxh3_64(), 0, cached.tell()
-    size, fingerprint, brightest, problems = (0, 0), 0, 0.0, []
+    digest, start = xxhash.xxh3_64(), cached.tell()
+    # Not lossy, so slides are copies only if their pixels are equal.
+    seen: dict[str, Any] = {"problem": "", "lossy": False, "brightest": 0.0}
+    seen |= dict.fromkeys((*_HASHES, "height", "width", "count"), 0)
     try:
         slide = slides.Slide(location, tiling)
-        size = (slide.height, slide.width)
         for tiles in slide.tiles():
             cached.write(tiles.data)
             digest.update(tiles.data)
-            count += len(tiles)
-        fingerprint, brightest = slide.fingerprint, slide.brightest
+        seen |= {n: getattr(slide, n) for n in ("fingerprint", "brightest", "height", "width")}
+        seen |= {"digest": digest.intdigest(), "count": len(slide.cells)}
     except decode.Unreadable as problem:
         cached.truncate(cached.seek(start))
-        count, problems = 0, [str(problem)]
-    return Survey(
-        digests=np.array([digest.intdigest()], np.uint64),
-        fingerprints=np.array([fingerprint], np.uint64),
-        brightest=np.array([brightest], np.float32),
-        lossy=np.zeros(1, bool),  # so slides are copies only if their pixels are equal
-        sizes=np.array([size], np.int32),
-        thumbnails=np.zeros((1, 8, 8), np.uint8),
-        counts=np.array([count], np.int32),
-        copy_sets=np.zeros(1, int),
-        problems=np.array(problems, str),
-        problem_rows=np.zeros(len(problems), int),
-    )
+        seen["problem"] = str(problem)
+    types = {"problem": object, **dict.fromkeys(_HASHES, np.uint64)}
+    survey = {name: np.array([value], types.get(name)) for name, value in seen.items()}
+    return survey | {"thumbnail": np.zeros((1, 8, 8), np.uint8)}
 
 
-def with_copy_sets(survey: Survey, source: inputs.Inputs) -> Survey:
-    rows = np.delete(np.arange(len(survey.digests)), survey.problem_rows)
-    pairs = [rows[copies.equal(keys[rows])] for keys in (survey.digests, survey.fingerprints)]
+def with_copy_sets(survey: Survey, source: stores.Store) -> Survey:
+    rows = np.flatnonzero(survey["problem"] == "")
+    thumbnails, lossy = survey.pop("thumbnail"), survey.pop("lossy")
+    pairs = [rows[copies.equal(survey[name][rows])] for name in _HASHES]
     rows = rows[~np.isin(rows, np.concatenate(pairs)[:, 0])]  # one of each
     again = copies.saved_again(
-        survey.thumbnails[rows], survey.lossy[rows], lambda n: inputs.read(source, rows[[n]])[0]
+        thumbnails[rows], lossy[rows], lambda n: stores.read(source, rows[[n]])[0]
     )
-    return survey._replace(copy_sets=copies.sets(len(survey.digests), [*pairs, rows[again]]))
+    return survey | {"copy_set": copies.sets(len(lossy), [*pairs, rows[again]])}

@@ -1,6 +1,5 @@
 """Images in HDF5: NAME_x.h5 holds x [N, H, W, C], and NAME_y.h5 beside it holds the labels y."""
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from engine.data import files
-from engine.data.files import Location
 from engine.data.labels import splitnames
 from engine.errors import UserError
 
@@ -24,19 +22,19 @@ def find(listing: pd.DataFrame, image_files: pd.DataFrame, cache_dir: str) -> pd
         if name in parts:  # both the download and its unpacked copy
             continue
         stored = files.of_file(files.local_path(location, cache_dir), location.id)
-        images = _array(stored, "x")
+        images = files.array(stored, "x")
         if images.ndim != 4 or images.shape[3] not in (1, 3):
             raise UserError(f"x in {location.id} has shape {images.shape}, not [N, H, W, 1 or 3].")
         labels: Any = ""
-        for beside in files.locations(files.named(listing, rf"^{re.escape(name)}_y\.h5(\.gz)?$"))[
-            :1
-        ]:
+        partners = files.named(listing, rf"^{re.escape(name)}_y\.h5(\.gz)?$")
+        for beside in files.locations(partners[:1]):
             unpacked = files.of_file(files.local_path(beside, cache_dir), beside.id)
-            labels = _array(unpacked, "y")[:].astype(int).ravel().astype(str)
+            labels = files.array(unpacked, "y")[:].astype(int).ravel().astype(str)
             if len(labels) != len(images):
                 raise UserError(f"{beside.id} has {len(labels)} labels for {len(images)} images.")
         words = re.split(r"[^a-z]+", Path(name).name.lower())
-        columns = stored._asdict() | {"kind": "hdf5", "size": 1, "offset": np.arange(len(images))}
+        columns = stored._replace(kind="hdf5", size=images[0].nbytes)._asdict()
+        columns["offset"] = np.arange(len(images))
         parts[name] = pd.DataFrame(columns).assign(
             id=[f"{name}_{row}" for row in range(len(images))],
             label=labels,
@@ -47,17 +45,3 @@ def find(listing: pd.DataFrame, image_files: pd.DataFrame, cache_dir: str) -> pd
             ),
         )
     return pd.concat(parts.values(), ignore_index=True)
-
-
-def read_row(location: Location) -> np.ndarray:
-    return _array(location._replace(id=location.file, offset=0), "x")[location.offset]
-
-
-@functools.lru_cache(maxsize=8)
-def _array(version: Location, key: str) -> Any:
-    import h5py
-
-    try:
-        return h5py.File(version.file, "r", locking=False, rdcc_nbytes=2**28)[key]
-    except (OSError, KeyError) as error:
-        raise UserError(f"{version.id} is not a whole HDF5 file with {key} ({error}).") from None

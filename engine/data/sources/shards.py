@@ -15,7 +15,6 @@ import pandas as pd
 import xxhash
 
 from engine import host, storage
-from engine.config import Config
 from engine.data import files
 from engine.data.labels import splitnames
 from engine.errors import UserError
@@ -53,16 +52,16 @@ def is_source(data: str) -> bool:
     return data.startswith("tfds:") or Path(data, "dataset_info.json").expanduser().is_file()
 
 
-def _tfds_folder(config: Config) -> Path:
+def _tfds_folder(name: str, download: bool) -> Path:
     """Where `tfds:NAME` is prepared, below TFDS_DATA_DIR."""
-    name, library = config.data.removeprefix("tfds:"), tfds()
+    library = tfds()
     library.core.utils.gcs_utils._is_gcs_disabled = True  # or merely naming a data set goes online
     try:
         builder = library.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     except (library.core.DatasetNotFoundError, ValueError):
         raise UserError(f"TFDS has no data set {name}, and none is in TFDS_DATA_DIR.") from None
     if not builder.is_prepared():
-        if not config.download:
+        if not download:
             raise UserError(
                 f"{name} is not prepared in {builder.data_dir}. "
                 "Add --download to fetch it, or give your own copy as --data."
@@ -74,18 +73,16 @@ def _tfds_folder(config: Config) -> Path:
     return Path(builder.data_dir)
 
 
-def find(config: Config) -> pd.DataFrame:
-    named = config.data.startswith("tfds:")
-    folder = (_tfds_folder(config) if named else Path(config.data).expanduser()).absolute()
+def find(data: str, cache_dir: str, download: bool) -> pd.DataFrame:
+    name = data.removeprefix("tfds:")
+    folder = (Path(data).expanduser() if name == data else _tfds_folder(name, download)).absolute()
     manifest = folder / MANIFEST
     with _naming_damage(manifest):
         newer = manifest.exists() and json.loads(manifest.read_text())["format"] > FORMAT
     if newer:
         raise UserError(f"{folder} was packed by a newer patchjet. Upgrade to read it.")
     listed = files.locations(files.list_files(folder))
-    path = host.cache_folder(config.cache_dir, "shards") / xxhash.xxh3_64_hexdigest(
-        ascii(listed).encode()
-    )
+    path = host.cache_folder(cache_dir, "shards") / xxhash.xxh3_64_hexdigest(ascii(listed).encode())
     with filelock.FileLock(f"{path}.lock"):
         if not path.exists():
             columns = [*files.Location._fields, "label", "group", "split"]
@@ -143,9 +140,7 @@ def _supervised_keys(info: Any, library: Any) -> tuple[str, str]:
     ):
         raise UserError(f"{info.name} is not an image classification data set.")
     if info.file_format not in (None, library.core.FileFormat.TFRECORD):
-        raise UserError(
-            f"{info.name} is stored as {info.file_format.value}; prepare it as tfrecord."
-        )
+        raise UserError(f"{info.name} is stored as {info.file_format.value}, not as tfrecord.")
     return image, label
 
 
@@ -155,9 +150,7 @@ def _records(shard: str) -> Iterator[bytes]:
         for batch in tf.data.TFRecordDataset(shard, buffer_size=1 << 23).batch(64):
             yield from batch.numpy()
     except tf.errors.OpError:
-        raise UserError(
-            f"{shard} is missing, truncated or damaged. Copy or pack it again."
-        ) from None
+        raise UserError(f"{shard} is missing, truncated or damaged. Copy it again.") from None
 
 
 def _text(fields: Any, *keys: str) -> str:

@@ -25,18 +25,12 @@ def labelled(table: Table, reading: Reading) -> pd.DataFrame:
             f"{some(map(table.spelt, table.cells), 8)}."
         )
     source, groups = labels.source(table), columns.groups_in(table, reading)
-    if reading.group_column not in ("", "none"):
-        table.required(reading.group_column)
     split = columns.split_column(table, reading.split_column)
-    if reading.split_column not in ("", "none"):
-        table.required(reading.split_column)
-    found = [
-        (
-            names.each(names.group, table.cells[name]),
-            np.full(len(table.cells), f"column {table.spelt(name)} of {table.name}", object),
-        )
-        for _, name in groups
-    ]
+    for chosen in {reading.group_column, reading.split_column} - {"", "none"}:
+        table.required(chosen)
+    origins = {name: f"column {table.spelt(name)} of {table.name}" for _, name in groups}
+    own = {origin: names.each(names.group, table.cells[name]) for name, origin in origins.items()}
+    found = [(cells, np.full(len(cells), origin, object)) for origin, cells in own.items()]
     rows = with_features(table, (), reading.id_column).set_axis(table.cells.index)
     rows = rows.assign(label=labels.values, label_source=source, split=columns.splits(table, split))
     rows = rows.assign(**columns.ranked_groups(found, len(rows)))

@@ -18,8 +18,8 @@ import orbax.checkpoint as ocp
 
 from engine.errors import PatchjetError, UserError
 from engine.models.classifier import Variables
-from engine.training import weights
-from engine.training.step import State
+
+State = Any  # a named tuple of arrays, with the weights as `variables`
 
 
 @dataclass
@@ -46,8 +46,6 @@ def save(folder: Path, state: State, best: Variables | None, record: Record) -> 
     if not record.finished:
         items["optimizer"] = ocp.args.PyTreeSave(_rest_of(state))
     try:
-        if record.finished:
-            weights.write(folder.parent, best or state.variables)
         with _checkpointer() as checkpointer:
             checkpointer.save(folder.absolute() / str(number), ocp.args.Composite(**items))
     except (OSError, ValueError) as error:

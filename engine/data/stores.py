@@ -1,4 +1,4 @@
-"""Where a model's inputs come from: memory, the cache, or files that are decoded on demand."""
+"""Where a model's inputs are kept: memory, the cache, or files that are decoded on demand."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ _MOST_BUFFERS = 1024  # IOV_MAX
 _UNWANTED = memoryview(bytearray(2**18))  # takes the bytes between two rows, and is never read
 
 
-class Inputs(Protocol):
+class Store(Protocol):
     shape: tuple[int, ...]  # of one input
     dtype: type
 
@@ -25,9 +25,9 @@ class Inputs(Protocol):
         """Fill out[i] with input rows[i]. Threads may call this at once."""
 
 
-def read(inputs: Inputs, rows: np.ndarray) -> np.ndarray:
-    out: np.ndarray = np.empty((len(rows), *inputs.shape), inputs.dtype)
-    inputs.read(rows, out)
+def read(store: Store, rows: np.ndarray) -> np.ndarray:
+    out: np.ndarray = np.empty((len(rows), *store.shape), store.dtype)
+    store.read(rows, out)
     return out
 
 
@@ -78,8 +78,6 @@ class Encoded:
         files.read_ahead(found)
         for position, location in enumerate(found):
             try:
-                raw = decode.read_raw(location)
-                image = decode.to_uint8(raw, self._form.bit_depth, provisional=True)  # as surveyed
-                out[position] = decode.fit(image, self._form)
+                out[position] = decode.picture(location, self._form, provisional=True)
             except decode.Unreadable as problem:
                 raise UserError(f"{location.id} changed during the run: {problem}.") from None

@@ -1,12 +1,11 @@
-"""From a data set to split examples: what networks and classical baselines both start from."""
+"""A data set split for learning, and how its held-out part is judged."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from engine.config import Config
 from engine.data import dataset
 from engine.data.dataset import Dataset
 from engine.data.feeds.lanes import Batch
@@ -15,10 +14,7 @@ from engine.errors import UserError, some
 from engine.evaluation import verdicts
 from engine.evaluation.exposure import Exposure
 from engine.evaluation.predictions import Decision, in_float64
-from engine.evaluation.scored import DESCRIPTION, Scored
-from engine.runs.folder import Run
-from engine.runs.formats import FORMAT
-from engine.targets import OneClass
+from engine.evaluation.scored import Scored, origin, settled
 
 _MOST_CLASSES_TOLD = 20
 
@@ -34,12 +30,36 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Study:
-    config: Config
+class Design:
+    """The settings that say how examples are split, weighed and judged."""
+
+    splitting: splits.Splitting
+    positive_class: str
+    balanced_subset: int
+    balance_classes: bool
+    miss_cost: float
+    patience: int
+    target_recall: float
+
+    def decision(self, labels: pd.Series, rules: tuple[str, ...] = ()) -> Decision:
+        names = classes.classes_of(labels)
+        positive = classes.positive_of(names, self.positive_class)
+        needs = {"--target_recall": self.target_recall, "--miss_cost": self.miss_cost != 1}
+        needs |= {f"--verdict={rule}": "mean" not in rules for rule in rules}
+        for flag in (flag for flag, needed in needs.items() if needed and not positive):
+            raise UserError(f"{flag} needs --positive_class: the disease among {some(names, 10)}.")
+        return Decision(names, positive)
+
+
+@dataclass(frozen=True)
+class Holdout:
+    design: Design
     data: Dataset
     examples: pd.DataFrame  # the index, with the split of each example
     split_method: str
     decision: Decision
+    rules: tuple[str, ...]  # over tiles, among which validation chooses
+    by_verdict: bool
     train: Part
     valid: Part
 
@@ -52,15 +72,15 @@ class Study:
 
     def class_weights(self) -> np.ndarray:
         counts = np.bincount(self.train.labels)
-        weights = 1 / counts if self.config.balance_classes else np.ones(len(counts))
+        weights = 1 / counts if self.design.balance_classes else np.ones(len(counts))
         if self.decision.positive:
-            weights[self.decision.classes.index(self.decision.positive)] *= self.config.miss_cost
+            weights[self.decision.classes.index(self.decision.positive)] *= self.design.miss_cost
         return weights
 
     @property
     def nominal_inputs(self) -> int:
         """The training inputs that the split aims at, which is the same in every fold."""
-        config, own = self.config, self.examples["own_split"].to_numpy()
+        config, own = self.design.splitting, self.examples["own_split"].to_numpy()
         made = {"test": config.test_fraction, "valid": config.valid_fraction}
         if config.folds:
             made["valid"], own = 1 / config.folds, np.where(own == "valid", "", own)
@@ -68,27 +88,19 @@ class Study:
         share = np.prod([1 - part for name, part in made.items() if name not in own[given]])
         pool = self.examples[~given]
         examples = len(pool) * share
-        if config.balanced_subset:
+        if most := self.design.balanced_subset:
             sizes = pool["label"].value_counts()
-            examples = min(config.balanced_subset, sizes.min() * share) * len(sizes)
+            examples = min(most, sizes.min() * share) * len(sizes)
         return max(1, round(examples * pool["count"].mean()))
-
-    @property
-    def rules(self) -> tuple[str, ...]:
-        """The rules over tiles among which validation chooses."""
-        config = self.config
-        if not config.tiles or config.verdict != "auto":
-            return (config.verdict,)
-        return verdicts.RULES if self.decision.positive else ("mean",)
 
     @property
     def choices(self) -> list[str]:
         """What is chosen on the validation split."""
-        config = self.config
         made = {
-            "the epoch": config.patience,
+            "the epoch": self.design.patience,
             "the rule over tiles": len(self.rules) > 1,
-            "the threshold": config.target_recall or (config.tiles and self.decision.positive),
+            "the threshold": self.design.target_recall
+            or (self.by_verdict and self.decision.positive),
         }
         return [choice for choice, is_made in made.items() if is_made]
 
@@ -98,18 +110,13 @@ class Study:
 
     def scored(self, by_input: np.ndarray, exposure: Exposure) -> dict[str, Scored]:
         """The validation split under each of the `rules`."""
-        valid, decision = self.valid.examples, self.decision
-        marks = (Exposure.of(self.examples, self.choices) | exposure).marks(valid)
-        about = ("valid", self.split_method, origin(valid, "label"), len(self.data.skipped))
-        return {
-            rule: Scored(
-                decision.table(valid[DESCRIPTION], self.by_example(by_input, rule)),
-                decision,
-                marks,
-                *about,
-            )
-            for rule in self.rules
-        }
+        valid, seen = self.valid.examples, Exposure.of(self.examples, self.choices) | exposure
+        about = (seen, "valid", self.split_method, len(self.data.skipped))
+        by_rule = {rule: self.by_example(by_input, rule) for rule in self.rules}
+        return {rule: Scored.of(valid, p, self.decision, *about) for rule, p in by_rule.items()}
+
+    def settled(self, folds: Sequence[dict[str, Scored]]) -> tuple[str, Decision]:
+        return settled(folds, self.design.target_recall, self.by_verdict)
 
     def overview(self) -> str:
         """How the data was read, for the user to check before the time is spent."""
@@ -134,52 +141,26 @@ class Study:
         return "\n".join(lines)
 
 
-def origin(examples: pd.DataFrame, role: str) -> str:
-    """Where the labels or the groups came from."""
-    return some(filter(None, examples[f"{role}_source"].unique()))
-
-
-def plan(data: Dataset, config: Config, begun: Run | None = None) -> Study:
-    names = classes.classes_of(data.index["label"])
-    decision = OneClass(names).decision(classes.positive_of(names, config.positive_class))
-    if config.drop_features and not data.features:
-        raise UserError("--drop_features applies to tables, and this data is images.")
-    index = data.index.assign(own_split=data.index["split"])
-    if begun and begun.read_as < FORMAT:
-        examples, method = _as_stored(index, begun), begun.split_method
-    else:
-        split, method = splits.assign(index, config.part(splits.Splitting), decision.positive)
-        examples = index.assign(split=split)
+def held_out(
+    data: Dataset,
+    design: Design,
+    rules: tuple[str, ...],
+    by_verdict: bool,
+    stored: tuple[pd.DataFrame, str] | None = None,
+) -> Holdout:
+    """A `stored` split is the examples with their splits, and how those were made."""
+    decision = design.decision(data.index["label"])
+    if not stored:
+        split, method = splits.assign(data.index, design.splitting, decision.positive)
+        stored = data.index.assign(own_split=data.index["split"], split=split), method
 
     def part(name: str) -> Part:
-        chosen = examples[examples["split"] == name]
-        labels = decision.numbers(chosen["label"])
-        if name == "train" and config.balanced_subset:
-            kept = splits.balanced_subset(labels, config.balanced_subset, config.split_seed)
+        chosen = stored[0][stored[0]["split"] == name]
+        labels, seed = decision.numbers(chosen["label"]), design.splitting.split_seed
+        if name == "train" and design.balanced_subset:
+            kept = splits.balanced_subset(labels, design.balanced_subset, seed)
             chosen, labels = chosen.iloc[kept], labels[kept]
         return Part(chosen, labels, *dataset.input_rows(chosen))
 
-    if config.data and not config.data.startswith("tfds:"):
-        config = config.replace(data=os.path.abspath(os.path.expanduser(config.data)))
-    return Study(config, data, examples, method, decision, part("train"), part("valid"))
-
-
-def _as_stored(index: pd.DataFrame, run: Run) -> pd.DataFrame:
-    """The run's own split.
-
-    A training file that is no longer taken yields its place to a neighbour of its class, so that
-    the checkpoint's step still falls where it did.
-    """
-    stored = run.examples()
-    rows = pd.Series(pd.Index(index["id"]).get_indexer(stored["id"])).replace(-1, np.nan)
-    # A TIFF may differ because it is now read right.
-    now = index["digest"].to_numpy()[rows.fillna(0).astype(int)]
-    differs = rows.notna() & (now != stored["digest"]) & ~stored["id"].str.match(r"(?i).*\.tiff?$")
-    if differs.any():
-        raise UserError(
-            f"The content of {some(stored['id'][differs])} has changed since {run.path} began. "
-            "Restore it to resume, or choose another --workdir."
-        )
-    alike = rows[stored["split"] == "train"].groupby(stored["label"])
-    rows = rows.fillna(alike.ffill()).fillna(alike.bfill()).dropna().astype(int)
-    return index.iloc[rows].assign(split=stored["split"][rows.index].to_numpy())
+    rules = rules if decision.positive else rules[:1]
+    return Holdout(design, data, *stored, decision, rules, by_verdict, part("train"), part("valid"))

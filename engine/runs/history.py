@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from engine import storage
-from engine.training.checkpoints import Record
+from engine.runs.checkpoints import Record
 
 
 class EpochLog:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -21,11 +22,9 @@ from engine.errors import UserError, some, suggestion
 from engine.runs import folder
 from engine.runs.folder import Run
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parent
 # Inside the package when installed, where it cannot clash with Hugging Face's `datasets`.
-_BUILT_IN = (
-    _PACKAGE / "datasets" if (_PACKAGE / "datasets").is_dir() else _PACKAGE.parent / "datasets"
-)
+_BUILT_IN = next(filter(Path.is_dir, (_PACKAGE / "datasets", _PACKAGE.parent / "datasets")))
 _ARCHITECTURE = ("model", "width", "stages", "crop", "image_size", "channels", "normalise_stain")
 # When a run resumes. Data and config files may move; the data's content is compared instead.
 _MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
@@ -88,6 +87,20 @@ def resumed(given: Config, run: Run, free: Sequence[str] = ()) -> Config:
     return stored.replace(**{name: getattr(given, name) for name in (*_MAY_CHANGE, *free)})
 
 
+def command(run: Run) -> str:
+    """With every setting that matters, so that it survives a change of the recipe's defaults."""
+    config = of(run)
+    # A user's file is never run unasked, so its defaults are unknown.
+    usual = [Config(config=""), configure(config.config)] if is_built_in(config.config) else []
+    flags = [
+        f"--{name}={value}"
+        for name, value in vars(config).items()
+        if name not in ("workdir", *names_in(MACHINE))
+        and {getattr(other, name) for other in usual} != {value}
+    ]
+    return shlex.join(["patchjet", *flags, "--workdir=NEW_RUN"])
+
+
 def _usual(config: str) -> Config:
     """An edit to a user's file is a change that they asked for, so its recipes do not count."""
     return configure(config) if is_built_in(config) else Config()
@@ -125,11 +138,8 @@ def _execute(version: files.Location) -> ModuleType:
     try:
         spec.loader.exec_module(loaded)
     except Exception as error:
-        lines = [
-            f.lineno
-            for f in traceback.extract_tb(error.__traceback__)
-            if f.filename == version.file
-        ]
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == version.file]
         where = f", line {lines[-1]}" if lines else ""
         raise UserError(f"{version.file}{where}: {type(error).__name__}: {error}") from None
     return loaded
@@ -148,10 +158,8 @@ def find(config: Config) -> pd.DataFrame:
     for role in ("label", "group"):
         source = index[f"{role}_source"].replace("", own)
         index[f"{role}_source"] = source.where(index[role] != "", "")
-    if index["id"].duplicated().any():
-        raise UserError(
-            f"Two examples have the id {index['id'][index['id'].duplicated()].iloc[0]}."
-        )
+    for name in index["id"][index["id"].duplicated()][:1]:
+        raise UserError(f"Two examples have the id {name}.")
     return index
 
 

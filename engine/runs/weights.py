@@ -52,6 +52,6 @@ def _witness(run: Path, tensors: dict[str, np.ndarray]) -> str:
 
 
 def _from_checkpoint(run: Path) -> Variables:
-    from engine.training import checkpoints
+    from engine.runs import checkpoints
 
     return checkpoints.restore_weights(run / "checkpoints")

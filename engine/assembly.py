@@ -1,0 +1,91 @@
+"""From a Config to the engine's parts. The kinds of inputs, targets and network are chosen here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from engine import recipes
+from engine.config import Config
+from engine.data import dataset
+from engine.data.dataset import Dataset
+from engine.data.labels import splits
+from engine.data.sources import Source, tabular
+from engine.errors import UserError
+from engine.evaluation.holdout import Design, Holdout, held_out
+from engine.inputs.kind import Fitting, Inputs
+from engine.inputs.pictures import Pictures
+from engine.inputs.rows import Rows
+from engine.inputs.tiles import Tiles
+from engine.progress import Progress
+from engine.runs import folder, formats
+from engine.runs.folder import Run
+from engine.targets import OneClass
+
+FITTED = ("bit_depth", "microns_per_pixel", "resize")
+
+
+def inputs(config: Config, features: Sequence[str] = ()) -> Inputs:
+    if features:
+        return Rows(config.part(Source), config.verdict, tuple(features), config.drop_features)
+    if config.drop_features:
+        raise UserError("--drop_features applies to tables, and this data is images.")
+    return pictures(config)
+
+
+def pictures(config: Config) -> Pictures:
+    return config.part(Tiles if config.tiles else Pictures)
+
+
+def classifier(config: Config, taking: Inputs, classes: Sequence[str], builder: Any = None) -> Any:
+    from engine.models.adapter import Adapted
+    from engine.models.classifier import Classifier
+    from engine.models.network import Architecture
+    from engine.training.devices import compute_type
+
+    targets = OneClass(tuple(classes))
+    ours, outputs = config.part(Architecture), targets.outputs
+    network = Adapted(builder(config, outputs)) if builder else ours.network(outputs)
+    return Classifier(taking.preprocessing(), network, targets, compute_type(config.precision))
+
+
+def find(config: Config, run: Run | None = None) -> tuple[pd.DataFrame, Inputs]:
+    """The index and its kind. A run whose labels an earlier release found keeps them."""
+    if not run or run.read_as == formats.FORMAT:
+        found = recipes.find(config)
+        return found, inputs(config, tabular.features_of(found))
+    kind = inputs(config, run.features)
+    try:
+        found = kind.completed(recipes.find(config))
+    except UserError:  # today's rules may have a question
+        found = kind.find()
+    return formats.labelled_as_stored(found, run.examples(), config.data), kind
+
+
+def load(
+    config: Config, found: pd.DataFrame, keep: bool, progress: Progress, fit: bool = True
+) -> tuple[Dataset, Config]:
+    """The data, and `config` with those of FITTED that were left open. A begun run has its own."""
+    kind, design = inputs(config, tabular.features_of(found)), config.part(Design)
+    positive = design.decision(found["label"], kind.rules if kind.by_verdict else ()).positive
+
+    def trained_on(index: pd.DataFrame) -> np.ndarray:
+        split = splits.assign(index, design.splitting, positive)[0]
+        return split != "test" if config.folds else split == "train"  # folds predict together
+
+    inherits = fit and config.pretrained and folder.is_run(Path(config.pretrained))
+    parent = recipes.of(folder.read(Path(config.pretrained))) if inherits else Config()
+    fitting = Fitting(lambda own: own.load(found, keep, progress), vars(parent), trained_on)
+    data, fitted = kind.fit(found, fitting) if fit else (fitting.load(kind), {})
+    dataset.tolerate(data.skipped, len(data.index), progress)
+    return data, config.replace(**fitted)
+
+
+def holdout(config: Config, data: Dataset, begun: Run | None = None) -> Holdout:
+    kind, stored = inputs(config, data.features), None
+    if begun and begun.read_as < formats.FORMAT:
+        examples = formats.split_as_stored(data.index, begun.examples(), begun.path)
+        stored = examples, begun.split_method
+    return held_out(data, config.part(Design), kind.rules, kind.by_verdict, stored)

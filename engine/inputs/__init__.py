@@ -1,0 +1,1 @@
+"""What an example is to a model: a picture, tiles of a large image, or a row of numbers."""

@@ -1,0 +1,95 @@
+"""What every kind of input answers. The kind is chosen once, in `assembly`, and then asked."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from engine.data.dataset import Dataset
+from engine.data.sources import Source
+from engine.errors import UserError
+from engine.evaluation.predictions import Decision
+from engine.progress import Progress
+from engine.reports.pictures import Gallery
+
+Settings = Mapping[str, Any]
+
+
+class Fitting(NamedTuple):
+    load: Callable[["Inputs"], Dataset]
+    parent: Settings  # of the run that training starts from, or the defaults
+    trained_on: Callable[[pd.DataFrame], np.ndarray]  # which rows of a loaded index
+
+
+class Judge(NamedTuple):
+    """A trained model, as far as inputs need it."""
+
+    # [N, classes] for inputs that arrive in chunks, given the most that there will be.
+    probabilities: Callable[[Iterable[np.ndarray], int], np.ndarray]
+    decision: Decision
+    progress: Progress
+    maps: Path | None = None  # the folder for scores by tile
+
+
+@dataclass(frozen=True)
+class Inputs(abc.ABC):
+    source: Source
+    verdict: str
+
+    recipe = "images"  # the plainest config that finds such data
+    by_verdict = False  # whether a rule and a threshold turn several inputs into an example's class
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        """Those over tiles, among which validation chooses."""
+        return (self.verdict,)
+
+    @abc.abstractmethod
+    def preprocessing(self) -> Any:
+        """The model's first layer."""
+
+    @abc.abstractmethod
+    def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:
+        """Reads every labelled example once. `keep` makes them quick to read again."""
+
+    def fit(self, found: pd.DataFrame, fitting: Fitting) -> tuple[Dataset, Settings]:
+        """As `load`, with the settings that are left to the data or to a parent run."""
+        return fitting.load(self), {}
+
+    def least_bytes(self, found: pd.DataFrame) -> int:
+        """That the loaded examples will take, if that could be too much for a device."""
+        return 0
+
+    @abc.abstractmethod
+    def find(self) -> pd.DataFrame:
+        """The source's index, without labels."""
+
+    @abc.abstractmethod
+    def given(self, value: Any) -> pd.DataFrame | np.ndarray:
+        """What Python hands over, as an index or as the model's inputs."""
+
+    def completed(self, found: pd.DataFrame) -> pd.DataFrame:
+        """A labelled index, with just what this model needs of each example."""
+        return found
+
+    def recognised(self, found: pd.DataFrame, own: pd.DataFrame) -> pd.Series | None:
+        """The ids that a run's `own` examples have among these, if content alone tells."""
+        return None
+
+    @abc.abstractmethod
+    def score(self, found: pd.DataFrame, judge: Judge) -> tuple[np.ndarray, pd.DataFrame]:
+        """Probabilities, which may be NaN, and each example's hashes, problem and any extent."""
+
+    @abc.abstractmethod
+    def measure(self, data: Dataset, asked: Sequence[str], progress: Progress) -> dict[str, Any]:
+        """Classical features by family, each [rows of the store, values]."""
+
+    def gallery(self, examples: pd.DataFrame | None) -> Gallery:
+        return Gallery(lambda ids: [""] * len(ids))
+
+    def as_pictures(self, command: str) -> Any:
+        raise UserError(f"`{command}` takes images, and this data is a table.")
