@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slurm lint
 
 setup: .venv/.installed
 
@@ -20,6 +20,9 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+
+test-slurm: .venv/.installed-dev
+	unshare --net --uts --pid --fork --mount-proc --kill-child $(BIN)/python -m pytest -m slurm tests/test_slurm.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -1,6 +1,7 @@
 """The errors that end a command with a message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -18,6 +19,13 @@ class Interrupted(PatchjetError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA raises either type, depending on the call, and CUDA's libraries have their own words."""
+    words = "RESOURCE_EXHAUSTED|out.of.memory|_STATUS_ALLOC_FAILED"
+    from_xla = isinstance(error, RuntimeError | ValueError) and re.search(words, str(error), re.I)
+    return isinstance(error, MemoryError) or bool(from_xla)
 
 
 def some(items: Iterable[object], limit: int = 3) -> str:

@@ -5,8 +5,11 @@ import ctypes
 import gc
 import os
 import platform
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from engine.errors import UserError
 
 CACHE_PARTS = ("pixels", "unpacked", "shards", "generated", "compiled", "benchmark")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -88,13 +91,43 @@ def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchjet"
 
 
-def cache_root(cache_dir: str) -> Path:
-    """A folder of its own below --cache_dir, so that clearing it can touch nothing else."""
-    return Path(cache_dir).expanduser().absolute() / "patchjet" if cache_dir else user_cache()
+def cache_roots(cache_dir: str) -> Iterator[Path]:
+    """Where the cache may be, best first: folders of its own, so clearing touches nothing else."""
+    by_user = f"patchjet-{os.geteuid()}"
+    if cache_dir:
+        below = Path(cache_dir).expanduser().absolute()
+        yield from (below / "patchjet", below / by_user)
+    else:
+        with contextlib.suppress(RuntimeError):  # a container's user may have no home
+            yield user_cache()
+        with contextlib.suppress(FileNotFoundError):  # nor anywhere else to write
+            yield Path(tempfile.gettempdir(), by_user)
+
+
+def is_own(folder: Path) -> bool:
+    """Whether this user can write there and owns it, along with any link that leads to it."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:  # a mount may map us to another owner
+            return os.fstat(probe.fileno()).st_uid == folder.lstat().st_uid == folder.stat().st_uid
+    except OSError:
+        return False
 
 
 def cache_folder(cache_dir: str, part: str) -> Path:
-    """A part of the cache. It holds patients' pixels, so only its owner may enter."""
-    folder = cache_root(cache_dir) / part
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
+    """A part of the cache. It holds patients' pixels and programs, so only its owner may enter."""
+    for root in cache_roots(cache_dir):
+        if _make_private(root) and _make_private(root / part):
+            return root / part
+    raise UserError(
+        f"There is nowhere to keep the cache: {' and '.join(map(str, cache_roots(cache_dir)))} "
+        "cannot be written, or belong to another user. Name another folder with --cache_dir."
+    )
+
+
+def _make_private(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if own := is_own(folder):
+        with contextlib.suppress(OSError):  # some mounts have no modes
+            folder.chmod(0o700)
+    return own

@@ -1,7 +1,6 @@
-import socket
-
 import numpy as np
 import pytest
+from jobs import free_port
 from samples import finish, start, tiny, tiny_flags, weights
 from test_resume import wait_for_a_checkpoint
 
@@ -9,11 +8,6 @@ import engine
 from engine import host
 
 SETTINGS = {"model": "dense3", "optimizer": "sgd"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def by_flags(*flags):
@@ -92,3 +86,20 @@ def test_free_memory_counts_a_containers_limit(tmp_path):
         (tmp_path / f"job/memory.{name}").write_text(value)
     (tmp_path / "job/step/memory.max").write_text("max")
     assert host.free_memory(tmp_path, tmp_path / "membership") == 2120
+
+
+def test_a_gpus_lack_of_memory_ends_both_processes(images, tmp_path):
+    recipe = tmp_path / "failing.py"
+    recipe.write_text(
+        "from engine.runs import checkpoints\n"
+        "RECIPES = {'default': {}}\n"
+        "def fail(*_): raise ValueError('RESOURCE_EXHAUSTED: Failed to allocate 9 bytes.')\n"
+        "checkpoints.save = fail\n"  # which only process 0 calls
+    )
+    leader, other = by_flags(*tiny_flags(images, tmp_path / "run", recipe, **SETTINGS))
+    try:
+        assert "--batch_size=4" in finish(leader, 1)[1]
+        assert other.wait(60)
+    finally:
+        leader.kill()
+        other.kill()

@@ -16,8 +16,8 @@ SETTINGS = ["cache_dir"]
 
 
 def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
-    for part in host.CACHE_PARTS:
-        folder = host.cache_root(settings.get("cache_dir", "")) / part
+    roots = filter(host.is_own, host.cache_roots(settings.get("cache_dir", "")))
+    for folder in (root / part for root in roots for part in host.CACHE_PARTS):
         if folder.is_dir():
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             if options.clear:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from engine import host
 from engine.commands import flags
 from engine.commands.terminal import Terminal
-from engine.errors import Interrupted, PatchjetError, UserError, suggestion
+from engine.errors import Interrupted, PatchjetError, UserError, is_out_of_memory, suggestion
 
 # A command's module imports its work only when it runs, so that help and typos answer at once.
 COMMANDS: tuple[str, ...] = ("train", "evaluate", "predict", "inspect", "explain", "sweep")
@@ -36,8 +36,9 @@ def main() -> NoReturn:
     gc.freeze()  # or leaving would walk through them all
     jax = sys.modules.get("jax")
     if status and jax and jax.distributed.is_initialized():
-        sys.stderr.flush()
-        os._exit(status)  # an orderly exit would wait for the processes that are waiting for us
+        from engine.training import cluster
+
+        cluster.leave(status)
     sys.exit(status)
 
 
@@ -55,12 +56,14 @@ def run(arguments: list[str]) -> int:
         return _fail("interrupted.", 130)
     except BrokenPipeError:
         return 141
-    except MemoryError:
-        return _fail("out of memory. Try --feed=stream, or a smaller --batch_size.", 1)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Make room and run it again." if full else "Check the path and its permissions."
         return _fail(f"{error.filename or 'a file'}: {error.strerror or error}. {remedy}", 2 - full)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("out of memory. Try --feed=stream, or a smaller --batch_size.", 1)
     return 0
 
 

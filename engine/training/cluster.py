@@ -2,46 +2,81 @@
 
 import functools
 import os
-import re
+import socket
+import sys
 import zlib
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from engine.errors import PatchjetError, UserError, some
+from engine.training import gpus, launchers
 
-# After this timeout the others end, when one process has died.
-_connect = functools.partial(jax.distributed.initialize, heartbeat_timeout_seconds=30)
+_HEARTBEAT_SECONDS = 30  # after which the others end, when one process has died
+_ANSWER_MILLISECONDS = 300_000  # a GPU's driver can take minutes to start
 
 
 def join(coordinator: str, processes: int, process_id: int) -> None:
     """Connects to the job's other processes, if flags, srun or mpirun say that there are any."""
     if jax.distributed.is_initialized():
         return
+    flagged = launchers.Job(coordinator, processes, process_id)
+    if job := flagged if flagged.coordinator else launchers.find():
+        _connect(job)
+        _take_own_gpus(job)
+
+
+def _connect(job: launchers.Job) -> None:
     os.environ.setdefault("GLOG_minloglevel", "2")
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    ranks = int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))
-    if coordinator:
-        connect = functools.partial(_connect, coordinator, processes, process_id)
-        # It listens on that address alone, rather than on every interface.
-        connect(cluster_detection_method="deactivate", coordinator_bind_address=coordinator)
-    elif ranks > 1 and "PRTE_LAUNCHED" in os.environ:
-        address = os.environ.get("JAX_COORDINATOR_ADDRESS") or _where_mpirun_is()
-        rank, local = (int(os.environ[f"OMPI_COMM_WORLD_{n}"]) for n in ("RANK", "LOCAL_RANK"))
-        _connect(address, ranks, rank, local)
-    # SLURM_NTASKS is also set in a batch script that starts just one process, without srun.
-    elif ranks > 1 or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        _connect()
+    jax.distributed.initialize(
+        job.coordinator,
+        job.processes,
+        job.process_id,
+        cluster_detection_method="deactivate",  # which takes one GPU, by the task's number
+        coordinator_bind_address=None if job.process_id else launchers.listening_address(job),
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+    show = sys.excepthook
+
+    def show_and_leave(*error: Any) -> None:
+        show(*error)
+        leave(1)
+
+    sys.excepthook = show_and_leave
 
 
-def _where_mpirun_is() -> str:
-    """JAX detects Open MPI only up to version 4. Version 5 names a job after its launcher."""
-    job = re.fullmatch(r"prterun-(.+)-(\d+)@\d+", os.environ.get("PMIX_NAMESPACE", ""))
-    if not job:
-        raise UserError("Say where process 0 is: mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT ...")
-    port = os.environ.get("JAX_COORDINATOR_PORT") or 61440 + int(job[2]) % 4096  # JAX's range
-    return f"{job[1]}:{port}"
+def _take_own_gpus(job: launchers.Job) -> None:
+    from jax._src.distributed import global_state  # no public call works before devices start
+
+    store: Any = global_state.client
+    chosen = jax.config.values["jax_cuda_visible_devices"] != "all"  # by JAX_LOCAL_DEVICE_IDS
+    store.key_value_set(f"gpus/{job.process_id}", "chosen" if chosen else " ".join(gpus.visible()))
+    seen = [
+        store.blocking_key_value_get(f"gpus/{process}", _ANSWER_MILLISECONDS).split()
+        for process in range(job.processes)
+    ]
+    store.wait_at_barrier("gpus", _ANSWER_MILLISECONDS)  # the store ends when process 0 does
+    if any(seen) and ["chosen"] not in seen:
+        own = gpus.dealt(seen)[job.process_id]
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
+
+
+def leave(status: int) -> NoReturn:
+    """After a failure. An orderly exit would wait for the processes that are waiting for us."""
+    try:
+        sys.stderr.flush()
+        sys.stdout.flush()
+    finally:
+        os._exit(status)
+
+
+@functools.cache
+def processes_on_this_node() -> int:
+    """Every process must first call this at the same point."""
+    nodes = gather(zlib.crc32(socket.gethostname().encode()) % 2**31)
+    return int((nodes == nodes[jax.process_index()]).sum())
 
 
 def is_leader() -> bool:

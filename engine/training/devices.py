@@ -15,9 +15,12 @@ from engine import host
 from engine.errors import UserError
 from engine.models import kernels
 from engine.progress import Note, Progress
+from engine.training import cluster
 
 AXIS = "devices"
 _MOST_CPU_DEVICES = 8  # beyond this, each device's share of a batch is too small to pay
+_SMALL_GPU_BYTES = 8 * 10**9  # assumed when the allocator keeps no statistics
+_XLA_CACHES = "xla_gpu_per_fusion_autotune_cache_dir"  # JAX's default
 
 
 def prepare(cpu_devices: int = 0) -> None:
@@ -27,9 +30,19 @@ def prepare(cpu_devices: int = 0) -> None:
     if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
         with contextlib.suppress(RuntimeError):  # the caller has already started JAX
             _start_cpu_devices(cpu_devices or min(host.cores(), _MOST_CPU_DEVICES))
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    _cache_programs()
+
+
+def _cache_programs() -> None:
+    # Processes tune a GPU's kernels together, so one that finds a result cached and skips its part
+    # leaves the others waiting. That holds for XLA's own caches, and for whole programs.
+    xla_caches = "jax_persistent_cache_enable_xla_caches"
+    if xla_caches.upper() not in os.environ and jax.config.values[xla_caches] == _XLA_CACHES:
+        jax.config.update(xla_caches, "none")
+    tuned_together = jax.distributed.is_initialized() and _has_gpu()
+    if jax.config.values["jax_compilation_cache_dir"] is None and not tuned_together:
         # Never below --cache_dir, which may be shared: whoever writes here can run code.
-        with contextlib.suppress(OSError):  # a read-only home only costs compile time
+        with contextlib.suppress(UserError):  # having no folder only costs compile time
             jax.config.update("jax_compilation_cache_dir", str(host.cache_folder("", "compiled")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
@@ -49,7 +62,8 @@ def _has_gpu() -> bool:
 
 def mention_idle_gpu(progress: Progress) -> None:
     if jax.default_backend() == "cpu" and _has_gpu():
-        progress(Note("This machine has a GPU, but JAX is using the CPU. Install 'jax[cuda13]'."))
+        remedy = "Install 'jax[cuda13]', or 'jax[cuda12]' for a V100 or a driver before 580."
+        progress(Note(f"This machine has a GPU, but JAX is using the CPU. {remedy}"))
 
 
 def by_lane(batch_size: int, most_devices: int | None = None) -> NamedSharding:
@@ -94,9 +108,10 @@ def batches_per_call(batches: int) -> int:
 
 def free_bytes() -> int:
     """Room for resident examples, over all of the job's devices."""
+    share = host.free_memory() // cluster.processes_on_this_node()
     if jax.default_backend() == "cpu":
-        return (host.free_memory() - 2 * 10**9) * jax.process_count()  # 2 GB for the step
-    memory = [device.memory_stats() for device in jax.local_devices()]
-    least = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in memory)
+        return (share - 2 * 10**9) * jax.process_count()  # 2 GB for the step
+    memory = [device.memory_stats() or {} for device in jax.local_devices()]
+    least = min(m.get("bytes_limit", _SMALL_GPU_BYTES) - m.get("bytes_in_use", 0) for m in memory)
     # Half is left for activations, and each device's part passes through the host.
-    return min(least // 2, host.free_memory() // len(memory)) * jax.device_count()
+    return min(least // 2, share // len(memory)) * jax.device_count()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from engine.data import files
 from engine.data.dataset import Dataset
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Lanes
-from engine.errors import PatchjetError, UserError
+from engine.errors import PatchjetError, UserError, is_out_of_memory
 from engine.evaluation import metrics
 from engine.evaluation.scored import origin
 from engine.models import classifier, resnet
@@ -238,13 +237,14 @@ class PlannedRun:
 def _naming_memory(config: Config) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        cause = str(error)
-        if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", cause):
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        if is_out_of_memory(error):
             raise PatchjetError(
                 f"The device ran out of memory. Resume with --feed=stream, or start a new run with "
                 f"--batch_size={max(1, config.batch_size // 2)}. Any checkpoint is intact."
             ) from None
-        if jax.process_count() > 1:
-            raise PatchjetError(f"Another process of the job has ended: {cause[:200]}") from None
+        if jax.process_count() > 1 and str(error).partition(":")[0].isupper():  # XLA's status
+            raise PatchjetError(
+                f"Another process of the job has ended: {str(error)[:200]}"
+            ) from None
         raise
