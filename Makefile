@@ -12,6 +12,7 @@ setup: .venv/.installed
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
 	$(BIN)/pip install --quiet -r requirements.txt -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps timm==1.1.0  # its torchvision breaks beside CPU PyTorch
 	touch $@
 
 demo: .venv/.installed

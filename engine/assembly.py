@@ -39,15 +39,22 @@ def pictures(config: Config) -> Pictures:
     return config.part(Tiles if config.tiles else Pictures)
 
 
-def classifier(config: Config, taking: Inputs, classes: Sequence[str], builder: Any = None) -> Any:
+def classifier(
+    config: Config, taking: Inputs, classes: Sequence[str], builder: Any = None, origin: Any = None
+) -> Any:
+    """`origin` describes the published weights that it starts from, if any."""
     from engine.models.adapter import Adapted
     from engine.models.classifier import Classifier
     from engine.models.network import Architecture
+    from engine.models.vit import ViT
     from engine.training.devices import compute_type
 
     targets = OneClass(tuple(classes))
     ours, outputs = config.part(Architecture), targets.outputs
-    network = Adapted(builder(config, outputs)) if builder else ours.network(outputs)
+    published = origin.backbone if origin else None
+    if isinstance(published, ViT):
+        published.require_whole_patches(config.crop or config.image_size, bool(config.crop))
+    network = Adapted(builder(config, outputs)) if builder else ours.network(outputs, published)
     return Classifier(taking.preprocessing(), network, targets, compute_type(config.precision))
 
 
@@ -75,7 +82,7 @@ def load(
         split = splits.assign(index, design.splitting, positive)[0]
         return split != "test" if config.folds else split == "train"  # folds predict together
 
-    inherits = fit and config.pretrained and folder.is_run(Path(config.pretrained))
+    inherits = fit and config.pretrained and folder.can_be_parent(Path(config.pretrained))
     parent = recipes.of(folder.read(Path(config.pretrained))) if inherits else Config()
     fitting = Fitting(lambda own: own.load(found, keep, progress), vars(parent), trained_on)
     data, fitted = kind.fit(found, fitting) if fit else (fitting.load(kind), {})

@@ -62,13 +62,18 @@ class Config:
     width: int = _setting(0, MODEL, "Channels in jet's first stage; 0 suits the data.", most=1024)
     stages: int = _setting(4, MODEL, "Stages of a ResNet or jet that are kept.", 1, 2, 3, 4)
     crop: int = _setting(0, MODEL, "The network sees only this central square.")
-    pretrained: str = _setting("", MODEL, "Start from imagenet, a safetensors file or a run.")
+    pretrained: str = _setting("", MODEL, "hf:NAME, a model's folder, imagenet, a run, none.")
     freeze: int = _setting(0, MODEL, "Leading stages left as they are; the stem is the first.")
+    pooling: str = _setting("auto", MODEL, "Of a ViT's tokens.", "auto", "cls", "mean", "cls+mean")
+    heads: int = _setting(0, MODEL, "A pretrained ViT's attention heads, if its files do not say.")
+    pixel_mean: str = _setting("", MODEL, "R,G,B from 0 to 1, in place of pretrained weights' own.")
+    pixel_std: str = _setting("", MODEL, "The deviation that goes with --pixel_mean.")
 
     epochs: int = _setting(0, TRAINING, "Passes over the data; 0 suits the data.")
     batch_size: int = _setting(0, TRAINING, "Over all devices; 0 suits the data.")
     optimizer: str = _setting("muon", TRAINING, "", "sgd", "adam", "adamw", "rmsprop", "muon")
     learning_rate: float = _setting(0.0, TRAINING, "The peak rate; 0 suits the optimizer.")
+    layer_decay: float = _setting(0.0, TRAINING, "A stage's rate over the next's; 0 suits.", most=1)
     schedule: str = _setting("linear", TRAINING, "", "constant", "linear", "cosine", "step")
     momentum: float = _setting(0.9, TRAINING, "Of SGD and Muon.", most=0.999)
     weight_decay: float = _setting(0.1, TRAINING, "Of kernels, under AdamW and Muon.")
@@ -96,6 +101,8 @@ class Config:
     feed: str = _setting("auto", MACHINE, "Where examples wait.", "auto", "resident", "stream")
     cache_dir: str = _setting("", MACHINE, "Keeps decoded pixels; ~/.cache/patchjet if empty.")
     precision: str = _setting("auto", MACHINE, "bfloat16 on a GPU.", "auto", "float32", "bfloat16")
+    accumulate: int = _setting(1, MACHINE, "Take each batch in this many parts, to save memory.")
+    remat: bool = _setting(False, MACHINE, "Compute activations twice, to save memory.")
     checkpoint_seconds: float = _setting(60.0, MACHINE, "Time between checkpoints in an epoch.")
     report: bool = _setting(True, MACHINE, "Write report.html and TensorBoard events.")
     profile: bool = _setting(False, MACHINE, "Record a profiler trace of a few steps.")
@@ -107,6 +114,8 @@ class Config:
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
             object.__setattr__(self, name, _checked(setting, getattr(self, name)))
+        if self.pretrained == "none":
+            object.__setattr__(self, "pretrained", "")
         for wrong, message in (
             (self.folds == 1, "--folds must be 2 or more."),
             (self.fold >= max(self.folds, 1), "--fold must be less than --folds."),
@@ -115,6 +124,11 @@ class Config:
             (self.image_size < 8, "--image_size must be 8 or more."),
             (self.crop > self.image_size, "--crop must not exceed --image_size."),
             (self.freeze and not self.pretrained, "--freeze needs --pretrained."),
+            (
+                (self.heads or self.pixel_mean or self.pixel_std) and not self.pretrained,
+                "--heads, --pixel_mean and --pixel_std need --pretrained.",
+            ),
+            (self.accumulate == 0, "--accumulate must be 1 or more."),
             (self.miss_cost == 0, "--miss_cost must be above 0."),
             (
                 self.channels == 1 and (self.stain or self.normalise_stain),

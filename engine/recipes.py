@@ -25,7 +25,12 @@ from engine.runs.folder import Run
 _PACKAGE = Path(__file__).parent
 # Inside the package when installed, where it cannot clash with Hugging Face's `datasets`.
 _BUILT_IN = next(filter(Path.is_dir, (_PACKAGE / "datasets", _PACKAGE.parent / "datasets")))
-_ARCHITECTURE = ("model", "width", "stages", "crop", "image_size", "channels", "normalise_stain")
+_SHAPE = ("width", "stages", "crop", "pooling")
+_ARCHITECTURE = ("model", *_SHAPE, "image_size", "channels", "normalise_stain")
+_OF_ITS_NETWORK = (*_SHAPE, "freeze", "l2")
+_OF_ITS_TRAINING = ("optimizer", "learning_rate", "schedule", "weight_decay", "epochs")
+_OF_THE_SOURCE = ("pretrained", "workdir", "heads", "pixel_mean", "pixel_std")
+_FINE_TUNING = {"optimizer": "adamw", "schedule": "cosine", "weight_decay": 0.05}  # of a ViT
 # When a run resumes. Data and config files may move; the data's content is compared instead.
 _MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
 
@@ -45,18 +50,57 @@ def configure(config: str, **changes: Any) -> Config:
     if changes.get("optimizer", usual.optimizer) != usual.optimizer:
         settings.pop("learning_rate", None)  # a rate tuned for one optimizer misleads another
     if changes.get("model", usual.model) != usual.model:
-        for own in ("pretrained", "freeze", "stages", "crop", "l2", "width"):
-            settings.pop(own, None)  # these describe the recipe's network
+        settings = _without(settings, "pretrained", *_OF_ITS_NETWORK)
     if "image_size" in changes and settings.get("crop"):
         settings["crop"] = usual.crop * changes["image_size"] // usual.image_size
     if changes.get("channels") == 1:
         settings.pop("stain", None)
-    if changes.get("pretrained") == "":
-        settings.pop("freeze", None)
-    elif "pretrained" in changes and Path(changes["pretrained"]).is_dir():
-        earlier = folder.read(Path(changes["pretrained"])).settings
-        settings |= {setting: earlier[setting] for setting in _ARCHITECTURE}
+    if changes.get("pretrained") in ("", "none"):
+        settings = _without(settings, "freeze", *["model"] * (usual.model == "vit"))
+    elif "pretrained" in changes or "model" not in settings:
+        settings = _for_pretrained(settings, changes)
+    if (settings | changes).get("model") == "vit":
+        settings = _FINE_TUNING | settings
     return Config().replace(**settings | changes)
+
+
+def _for_pretrained(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """The weights decide the network. What the recipe tuned for another network is dropped."""
+    given = settings | changes
+    source = str(given.get("pretrained", ""))
+    if source in ("", "none", "imagenet"):
+        return settings
+    from engine.runs.origins import Start
+
+    start = Config().replace(**{name: given[name] for name in _OF_THE_SOURCE if name in given})
+    origin = start.part(Start).origin()
+    if origin and changes.get("model", origin.model) != origin.model:
+        raise UserError(f"--pretrained={source} is a {origin.model}. Leave out --model.")
+    ours = "pretrained" not in changes  # so the recipe was written for these weights
+    if origin and not ours and origin.model != settings.get("model"):
+        settings = _without(settings, *_OF_ITS_NETWORK, *_OF_ITS_TRAINING * (origin.model == "vit"))
+    if folder.can_be_parent(Path(source)):
+        earlier = of(folder.read(Path(source)))
+        return settings | {setting: getattr(earlier, setting) for setting in _ARCHITECTURE}
+    if origin and origin.model == "vit" and not (ours and "image_size" in settings):
+        settings = _enlarged(settings, changes.get("image_size", origin.image_size))
+    return settings | ({"model": origin.model} if origin else {})
+
+
+def _enlarged(settings: dict[str, Any], size: int) -> dict[str, Any]:
+    """Patches that the recipe takes as they are get resized, and so does what measures them."""
+    usual, settings = Config().replace(**settings), settings | {"image_size": size}
+    if usual.resize != "none" or usual.tiles or size in (0, usual.image_size):
+        return settings
+    return settings | {
+        "resize": "area",
+        "microns_per_pixel": usual.microns_per_pixel * usual.image_size / size,
+        "labelled_centre": usual.labelled_centre * size // usual.image_size,
+    }
+
+
+def _without(settings: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def of(run: Run) -> Config:

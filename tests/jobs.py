@@ -1,9 +1,11 @@
 """What the tests of jobs share: BUILD.md's script, and processes that see simulated GPUs."""
 
 import re
+import shutil
 import socket
 import subprocess
 
+import pytest
 from samples import ROOT
 
 # Joins a job, and prints its number and the cards that JAX would open.
@@ -29,6 +31,8 @@ def free_port():
 
 def simulated_driver(folder):
     """Variables under which patchjet finds GPUs, though JAX still computes on the CPU."""
+    if not shutil.which("cc"):
+        pytest.skip("The simulated driver needs a C compiler.")
     (folder / "jax_plugins").mkdir()
     library = ["-shared", "-fPIC", "-o", folder / "libcuda.so.1"]
     subprocess.run(["cc", *library, ROOT / "tests/cuda_driver.c"], check=True)

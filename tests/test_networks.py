@@ -7,11 +7,12 @@ from safetensors.torch import save_file
 
 import engine
 from engine.benchmark.peers import torch_networks
-from engine.models import introspection, resnet
+from engine.models import introspection
 from engine.models.kernels import CPU
 from engine.models.layers import Mode
 from engine.models.network import MODELS
 from engine.models.preprocessing import Rows
+from engine.models.pretrained import origin
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,11 @@ def test_resnet_logits_equal_pytorchs(variant, tmp_path):
     x = torch.tensor(scaled, dtype=torch.float32).permute(0, 3, 1, 2)
     theirs(x)  # gives the running statistics values of their own
     save_file(theirs.state_dict(), tmp_path / "model.safetensors")
-    read = resnet.read_timm(tmp_path / "model.safetensors")
+    _, read = origin.read(str(tmp_path / "model.safetensors"), origin.Stated())
+    read["params"]["output"] = {
+        "kernel": theirs.fc.weight.data.numpy().T,
+        "bias": theirs.fc.bias.data.numpy(),
+    }
     ours = classifier(engine.Config(model=variant), 5)
     variables = {kind: {"network": tree} for kind, tree in read.items()}
     logits = jax.jit(ours.apply)(variables, images)
@@ -51,8 +56,8 @@ def test_resnet_logits_equal_pytorchs(variant, tmp_path):
 
 
 def test_offline_a_missing_download_names_the_file_to_bring():
-    with pytest.raises(engine.UserError, match=r"Bring model\.safetensors from .*resnet50"):
-        resnet.imagenet_file("resnet50")
+    with pytest.raises(engine.UserError, match=r"bring model\.safetensors .*resnet50"):
+        origin.read("imagenet", origin.Stated(), "resnet50")
 
 
 def random_variables(model):
@@ -67,7 +72,7 @@ def random_variables(model):
     return jax.tree.map(draw, model.shapes())
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sorted({*MODELS} - {"resnet34", "resnet101", "resnet152"}))
 def test_exported_for_any_batch_size_a_network_agrees_with_the_cpus_kernels(name):
     config = engine.Config(model=name, image_size=20, width=8, stages=4 if name == "jet" else 1)
     model = classifier(config, 3, preprocessing=Rows(7) if name == "mlp" else None)

@@ -1,7 +1,6 @@
 """A user's own Flax module as a network. It declares nothing, so its layers' names are read."""
 
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from engine.models.layers import Mode, by_example
+from engine.errors import UserError
+from engine.models.layers import Mode, by_example, stage_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Adapted:
     output = "output"
 
     def __call__(self, x: Array, mode: Mode) -> Array:
+        if mode.remat:
+            raise UserError("--remat is for patchjet's networks. Use nn.remat in your own.")
         with nn.intercept_methods(functools.partial(self._adapt, mode, x.dtype)):
             return self.module.copy(name="network")(x, mode.keys is not None)
 
@@ -28,7 +30,7 @@ class Adapted:
         return self.output not in "/".join(path)
 
     def layers_of(self, stages: int, traced: Callable[["Adapted"], list[str]]) -> list[str]:
-        return [name for name in traced(self) if _is_within(stages, name)]
+        return [name for name in traced(self) if stage_of(name) < stages]
 
     def feature_map(self, spatial: dict[str, nn.Module]) -> str:
         return list(spatial)[-1]
@@ -48,7 +50,7 @@ class Adapted:
             return call(*args, **kwargs)
         if isinstance(layer, nn.BatchNorm):
             change("axis_name", mode.axis)
-            if _is_within(mode.frozen, layer.path[1]):
+            if stage_of(layer.path[1]) < mode.frozen:
                 change("use_running_average", True)
                 args, kwargs = args[:1], kwargs | {"use_running_average": None}
         elif isinstance(layer, nn.Dropout):
@@ -60,11 +62,6 @@ class Adapted:
                 change("attention_fn", functools.update_wrapper(attend, layer.attention_fn))
             kwargs = kwargs | {"dropout_rng": keys[0]}  # only so that Flax asks for none
         return call(*args, **kwargs)
-
-
-def _is_within(stages: int, name: str) -> bool:
-    stage = re.match(r"stage(\d+)_", name)
-    return stage is not None and int(stage[1]) < stages
 
 
 def _attend(

@@ -1,5 +1,7 @@
 """The layers that the networks share. Weights are float32; arithmetic follows the input."""
 
+import math
+import re
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from engine.models.kernels import PORTABLE
 from engine.models.kernels.portable import Kernels, Margins
 
 FITTED = "fitted"  # variables computed once, from the training sample that `init` is given
+Colour = tuple[float, ...]  # red, green and blue, from 0 to 1
 
 
 class Mode(NamedTuple):
@@ -23,9 +26,22 @@ class Mode(NamedTuple):
     keys: Array | None = None  # [N]: in training each example has its own, on whichever device
     axis: str | None = None  # of the devices that share the batch
     frozen: int = 0  # stages, from the present one on, that learn nothing
+    remat: bool = False  # keeps only each stage's input for the gradient, and computes it again
 
 
 SCORE = Mode()  # on any platform
+
+
+def stage_of(layer: str) -> float:
+    """The N of a layer called stageN_..., and infinity for others, such as the head."""
+    stage = re.match(r"stage(\d+)_", layer)
+    return int(stage[1]) if stage else math.inf
+
+
+def standardised(x: Array, mean: Colour, deviation: Colour) -> Array:
+    """Pixels from 0 to 1, [N, H, W, C], as published weights expect them. Grey becomes three."""
+    centre, spread = np.array([mean, deviation], np.float32).reshape(2, 1, 1, 1, 3)
+    return ((x - centre) / spread).astype(x.dtype)
 
 
 class Conv(nn.Module):

@@ -1,7 +1,8 @@
 """Our networks: a backbone of stages and a head. `adapter.Adapted` answers the same questions."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from engine.models.blueprints import BLUEPRINTS
 from engine.models.jet import Jet, whole_centre_and_peak
 from engine.models.resnet import DEPTHS, ResNet, average
 from engine.models.sequential import GLOROT, Sequential
+from engine.models.vit import ViT
 
 MODELS = ("jet", *DEPTHS, *BLUEPRINTS)
 
@@ -29,15 +31,17 @@ class Backbone(Protocol):
 class Head:
     """Pools a backbone's features, and scores them with the dense layer called `output`."""
 
-    outputs: int
+    outputs: int  # 0 gives the pooled features themselves
     pool: Callable[[Array], Array] | None = None
     # Zeros, so that a new head does not disturb pretrained weights with random gradients.
     kernel_init: nn.initializers.Initializer = nn.initializers.zeros
     output = "output"
 
     def __call__(self, x: Array) -> Array:
-        dense = nn.Dense(self.outputs, kernel_init=self.kernel_init, name=self.output)
-        return dense(self.pool(x) if self.pool else x)
+        x = self.pool(x) if self.pool else x
+        if not self.outputs:
+            return x
+        return nn.Dense(self.outputs, kernel_init=self.kernel_init, name=self.output)(x)
 
 
 class Network(nn.Module):
@@ -47,8 +51,13 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, mode: layers.Mode) -> Array:
+        def stage(network: Network, x: Array, number: int) -> Array:
+            frozen = max(mode.frozen - number, 0)
+            return network.backbone.stage(number, x, mode._replace(frozen=frozen))
+
         for number in range(self.backbone.stages)[: self.cut]:
-            x = self.backbone.stage(number, x, mode._replace(frozen=max(mode.frozen - number, 0)))
+            run = functools.partial(stage, number=number)
+            x = (nn.remat(run) if mode.remat else run)(self, x)
         return self.head(x) if self.cut is None else x.reshape(x.shape[0], -1)
 
     @property
@@ -73,12 +82,24 @@ class Architecture:
     model: str
     width: int
     stages: int
+    pooling: str = "auto"
 
-    def network(self, outputs: int) -> Network:
+    def network(self, outputs: int, published: ViT | ResNet | None = None) -> Network:
+        """`published` is the backbone that pretrained weights were made for."""
+        if isinstance(published, ViT):
+            if self.stages != 4:
+                raise UserError("--stages does not cut a ViT. Use --freeze to train less of it.")
+            pooling = "cls" if self.pooling == "auto" else self.pooling
+            return Network(replace(published, pooling=pooling), Head(outputs))
+        if self.model == "vit":
+            raise UserError("A ViT needs weights, such as --pretrained=hf:facebook/dinov2-small.")
+        if self.pooling not in ("auto", "mean" if self.model in DEPTHS else "auto"):
+            raise UserError(f"--pooling={self.pooling} is for a ViT, and this is {self.model}.")
         if self.model == "jet":
             return Network(Jet(self.width, self.stages), Head(outputs, whole_centre_and_peak))
         if self.model in DEPTHS:
-            return Network(ResNet(self.model, 1 + self.stages), Head(outputs, average))
+            whole = published or ResNet(self.model)
+            return Network(replace(whole, stages=1 + self.stages), Head(outputs, average))
         if self.model not in MODELS:
             raise UserError(f"There is no model {self.model}. {suggestion(self.model, MODELS)}")
         # The reference's table network has two softmax outputs where the others have one logit.

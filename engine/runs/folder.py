@@ -44,6 +44,7 @@ class Run:
     read_as: int  # the format by whose rules its examples and labels were found
     changed: Sequence[str]  # the settings that were not the recipe's
     settings: dict[str, Any]
+    origin: dict[str, Any] | None = None  # the published weights that it descends from
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
@@ -102,7 +103,7 @@ class Run:
             with formats.naming_damage(path), np.load(path) as stored:
                 return Exposure(dict(stored))
         line = [*children, self.path.resolve()]
-        if not (self.ancestors and is_run(parent)) or parent.resolve() in line:
+        if not (self.ancestors and can_be_parent(parent)) or parent.resolve() in line:
             return Exposure()
         seen = read(parent).exposure(children=line).seen
         earlier = "an earlier run's epoch"  # of all its choices, only this one is in the weights
@@ -123,6 +124,11 @@ class Run:
 
 def is_run(path: Path) -> bool:
     return (path / "config.json").is_file()
+
+
+def can_be_parent(path: Path) -> bool:
+    """Whether --pretrained names a run. A published model's folder has a config.json too."""
+    return is_run(path) and b'"own_model"' in (path / "config.json").read_bytes()
 
 
 def read(path: Path) -> Run:

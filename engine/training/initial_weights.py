@@ -27,6 +27,10 @@ def fresh(step: Step, seed: int, source: stores.Store, rows: np.ndarray) -> Vari
         raise UserError("--freeze needs layers whose names begin with stage0_, stage1_ and so on.")
     if step.learning.l2 and not step.penalised(trained):
         raise UserError("--l2 needs a hidden dense layer that is trained. Use --weight_decay.")
+    if step.learning.accumulate > 1 and trained.keys() & variables.get("batch_stats", {}).get(
+        "network", {}
+    ):
+        raise UserError("--accumulate would change what BatchNorm sees. Use --remat instead.")
     return variables
 
 
@@ -47,4 +51,6 @@ def with_pretrained(own: Variables, pretrained: Variables, source: str, new: str
             f"{some(dict.fromkeys(misfits))}. Check --model and --width."
         )
     taken = needed + [path for path in fitting if path[1] != "network"]  # and the input's scaling
-    return traverse_util.unflatten_dict(wanted | {p: offered[p].astype(np.float32) for p in taken})
+    return traverse_util.unflatten_dict(
+        wanted | {p: offered[p].astype(np.float32, copy=False) for p in taken}
+    )

@@ -4,6 +4,7 @@ The optimizers run at a rate of 1 and the step scales their updates, so that run
 learning rate or length share one compiled step.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from engine.models.layers import stage_of
+
 USUAL_RATES = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-3, "muon": 5e-3}
 _WARMUP = 0.1  # of the run
+_HEAD_GAIN = 30  # a rate that spares pretrained stages would leave a new head near zero
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,14 @@ class Optimizer:
             case "step":
                 return jnp.where(progress < 0.5, 1.0, 0.1)
         return jnp.ones(())
+
+
+def by_depth(moves: dict[str, Any], decay: float) -> dict[str, Any]:
+    """Each stage moves `decay` times as far as the one after it, and the new head much further."""
+    stages = {layer: n for layer in moves if (n := stage_of(layer)) < math.inf}
+    shares = {layer: decay ** (max(stages.values()) - n) for layer, n in stages.items()}
+    head = _HEAD_GAIN if stages else 1
+    return {layer: optax.tree.scale(shares.get(layer, head), move) for layer, move in moves.items()}
 
 
 def _kernels(params: Any) -> Any:

@@ -17,3 +17,13 @@ def suited(examples: int, optimizer: str) -> dict[str, Any]:
         "width": 8 * int(np.clip(round(2 * scale**0.5), 2, 6)),
         "learning_rate": USUAL_RATES[optimizer],
     }
+
+
+def for_vit(usual: dict[str, Any], optimizer: str, stages: int, freeze: int) -> dict[str, Any]:
+    """Fine-tuning needs fewer and gentler steps, and the early stages hardly any."""
+    return usual | {
+        "batch_size": min(usual["batch_size"], 64),
+        "epochs": usual["epochs"] // 3,
+        "learning_rate": USUAL_RATES[optimizer] * (3 if freeze >= stages else 0.03),
+        "layer_decay": round(0.05 ** (1 / stages), 2),
+    }

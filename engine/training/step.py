@@ -1,6 +1,7 @@
 """The training step: a pure function, and its data-parallel compiled form."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from engine.models.kernels import Kernels
 from engine.models.layers import Mode
 from engine.training.augment import Augmentation
 from engine.training.devices import AXIS, compiled
-from engine.training.optimizers import Optimizer
+from engine.training.optimizers import Optimizer, by_depth
 
 
 class State(NamedTuple):
@@ -39,6 +40,9 @@ class Learning:
     label_smoothing: float
     l2: float
     freeze: int
+    layer_decay: float
+    accumulate: int
+    remat: bool
 
 
 @dataclass(frozen=True)
@@ -54,25 +58,28 @@ class Step:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         numbers = lax.axis_index(AXIS) * lanes + jnp.arange(lanes)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-        inputs, mode = batch.inputs, Mode(on, keys, AXIS, learning.freeze)
-        if model.preprocessing.augmented:
-            inputs = learning.augmentation(on, keys, inputs)
+        trained = self.trained(state.variables)
 
-        def loss_of(trained: dict[str, Any]) -> tuple[Array, tuple[Variables, Array]]:
+        def loss_of(trained: dict[str, Any], part: Batch, keys: Array) -> tuple[Array, Any]:
+            inputs, mode = part.inputs, Mode(on, keys, AXIS, learning.freeze, learning.remat)
+            if model.preprocessing.augmented:
+                inputs = learning.augmentation(on, keys, inputs)
             variables = _with_weights(state.variables, trained)
             logits, changed = model.apply(variables, inputs, mode, mutable=["batch_stats"])
-            losses = model.targets.loss(logits, batch.labels, learning.label_smoothing)
+            losses = model.targets.loss(logits, part.labels, learning.label_smoothing)
             if learning.l2:
                 losses += learning.l2 * sum(jnp.square(k).sum() for k in self.penalised(trained))
-            correct = model.targets.correct(logits, batch.labels)
-            totals = (jnp.stack([losses, jnp.ones(lanes), correct]) * batch.weights[None]).sum(1)
+            correct = model.targets.correct(logits, part.labels)
+            totals = (jnp.stack([losses, jnp.ones(len(keys)), correct]) * part.weights[None]).sum(1)
             return totals[0] / (lanes * lax.axis_size(AXIS)), (dict(changed), totals)
 
-        trained = self.trained(state.variables)
-        gradients, (changed, totals) = jax.grad(loss_of, has_aux=True)(trained)
+        learn = functools.partial(jax.grad(loss_of, has_aux=True), trained)
+        gradients, (changed, totals) = _in_parts(learning.accumulate, learn, batch, keys)
         gradients, totals = lax.psum((gradients, totals), AXIS)
         moves, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
         rate = state.learning_rate * learning.descent.share((state.step + 0.5) / state.total_steps)
+        if learning.layer_decay:
+            moves = by_depth(moves, learning.layer_decay)
         trained = jax.tree.map(lambda weight, move: weight + rate * move, trained, moves)
         return state._replace(
             variables=_with_weights(state.variables | changed, trained),
@@ -99,6 +106,22 @@ class Step:
         optimizer, totals = _optimizer_start(self)(variables), np.zeros(3, np.float32)
         run = np.int32(seed), np.float32(rate), np.int32(total_steps)
         return State(variables, optimizer, np.int32(0), totals, *run)
+
+
+def _in_parts(least: int, learn: Callable[..., Any], batch: Batch, keys: Array) -> Any:
+    """`learn` on equal parts of the lanes, one after another, with gradients and totals summed."""
+    lanes = len(keys)
+    count = next(n for n in range(min(least, lanes), lanes + 1) if lanes % n == 0)
+    if count == 1:
+        return learn(batch, keys)
+
+    def add(sums: Any, part: Any) -> tuple[Any, None]:
+        gradients, (_, totals) = learn(*part)
+        return jax.tree.map(jnp.add, sums, (gradients, ({}, totals))), None
+
+    parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (batch, keys))
+    gradients, (_, totals) = jax.eval_shape(learn, batch, keys)
+    return lax.scan(add, jax.tree.map(jnp.zeros_like, (gradients, ({}, totals))), parts)[0]
 
 
 def _with_weights(variables: Variables, trained: dict[str, Any]) -> Variables:

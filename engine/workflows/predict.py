@@ -14,7 +14,7 @@ from engine.errors import UserError, some
 from engine.evaluation.predictions import Decision
 from engine.inputs.kind import Inputs, Judge
 from engine.progress import Note, Progress, quiet
-from engine.runs import ensemble, weights
+from engine.runs import ensemble, origins, weights
 from engine.runs.ensemble import Ensemble
 from engine.training import devices
 from engine.training.scoring import Scorer
@@ -58,7 +58,7 @@ class Model:
         builder = recipes.builder(self.config) if first.own_model else None
         if first.own_model and not builder:
             raise UserError(f"{config_file} has no build_model, which {first.path} needs.")
-        network = assembly.classifier(self.config, kind, self.classes, builder)
+        network = assembly.classifier(self.config, kind, self.classes, builder, origins.of(first))
         self.scorer = Scorer(network, [weights.read(r.path) for r in self.runs], self.config.views)
 
     def inputs(self, data: str | os.PathLike = "") -> Inputs:

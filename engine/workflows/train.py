@@ -1,6 +1,7 @@
 """Training one run, from its settings to a finished run folder."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ from engine.data.feeds.lanes import Lanes
 from engine.errors import PatchjetError, UserError, is_out_of_memory
 from engine.evaluation import metrics
 from engine.evaluation.scored import origin
-from engine.models import classifier, resnet
+from engine.models import classifier
 from engine.progress import Note, Progress, Stopwatch, quiet
 from engine.reports import documents
 from engine.runs import checkpoints, folder, outputs, weights
@@ -28,6 +29,7 @@ from engine.runs.checkpoints import Record
 from engine.runs.folder import Run
 from engine.runs.formats import FORMAT
 from engine.runs.history import EpochLog
+from engine.runs.origins import Start
 from engine.training import cluster, devices, initial_weights, scoring, sizes
 from engine.training.dispatch import Alone
 from engine.training.loop import Loop
@@ -88,13 +90,18 @@ class PlannedRun:
         """`given` is what the user asked for, and `like` the run whose reading the data has."""
         self.holdout = holdout = assembly.holdout(config, data, begun)
         suited = sizes.suited(holdout.nominal_inputs, config.optimizer)
+        self.published = published = config.part(Start).origin()
+        config = config.replace(model=published.model) if published else config
+        if published and config.model == "vit":
+            stages = published.backbone.stages
+            suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze)
         config = config.replace(**{name: getattr(config, name) or suited[name] for name in suited})
         if config.data and not config.data.startswith("tfds:"):
             config = config.replace(data=os.path.abspath(os.path.expanduser(config.data)))
         self.config, self.path = config, Path(config.workdir)
         self.inputs, builder = assembly.inputs(config, data.features), recipes.builder(config)
         ancestors = [config.pretrained] if config.pretrained else []
-        if ancestors and (parent := Path(config.pretrained)).is_dir():
+        if ancestors and folder.can_be_parent(parent := Path(config.pretrained)):
             ancestors = [os.path.abspath(parent), *folder.read(parent).ancestors]
         self.described = Run(
             path=self.path,
@@ -108,8 +115,11 @@ class PlannedRun:
             read_as=like.read_as if like else FORMAT,
             changed=recipes.changed(given),
             settings=vars(config),
+            origin=dataclasses.asdict(published) if published else None,
         )
-        model = assembly.classifier(config, self.inputs, holdout.decision.classes, builder)
+        model = assembly.classifier(
+            config, self.inputs, holdout.decision.classes, builder, published
+        )
         self.step, self._log = (
             Step(model, config.part(Learning)),
             EpochLog(self.path, config.report),
@@ -124,6 +134,8 @@ class PlannedRun:
             progress(Note(f"{path} is already finished."))
             return
         progress(Note(holdout.overview()))
+        if self.published:
+            progress(Note(str(self.published)))
         with stopwatch("compiling"):
             state = self.initial_state()
         if jax.process_count() > 1:
@@ -187,16 +199,13 @@ class PlannedRun:
     def _pretrained(self, source: str) -> tuple[classifier.Variables, str]:
         """The weights, and the name of the output layer if theirs is for other classes."""
         output = self.step.model.network.output
-        if Path(source).is_dir():
+        if folder.can_be_parent(Path(source)):
             earlier = folder.read(Path(source))
             if tuple(earlier.features) != self.described.features:
                 raise UserError(f"--pretrained={source} was trained on other features.")
             same_classes = tuple(earlier.classes) == self.described.classes
             return weights.read(earlier.path), "" if same_classes else output
-        if self.config.model not in resnet.DEPTHS:
-            raise UserError(f"--pretrained={source} needs --model=resnet18 or resnet50.")
-        file = resnet.imagenet_file(self.config.model) if source == "imagenet" else Path(source)
-        return {kind: {"network": tree} for kind, tree in resnet.read_timm(file).items()}, output
+        return self.config.part(Start).weights(self.published), output
 
     def _summary(self, trainee: Trainee) -> str:
         config, holdout, mesh = self.config, self.holdout, trainee.training.sharding.mesh
@@ -240,8 +249,8 @@ def _naming_memory(config: Config) -> Iterator[None]:
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
         if is_out_of_memory(error):
             raise PatchjetError(
-                f"The device ran out of memory. Resume with --feed=stream, or start a new run with "
-                f"--batch_size={max(1, config.batch_size // 2)}. Any checkpoint is intact."
+                "The device ran out of memory. Any checkpoint is intact. Resume with --feed=stream "
+                f"or --remat, or start anew with --batch_size={max(1, config.batch_size // 2)}."
             ) from None
         if jax.process_count() > 1 and str(error).partition(":")[0].isupper():  # XLA's status
             raise PatchjetError(

@@ -1,4 +1,4 @@
-"""Convolution and pooling. The fastest form depends on the platform; the result does not."""
+"""Convolution, pooling and attention. The fastest form depends on the platform, the result not."""
 
 from typing import Any
 

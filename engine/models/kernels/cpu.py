@@ -23,7 +23,7 @@ class CpuKernels(Kernels):
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         size, _, channels, _ = kernel.shape
-        if size == 1 or x.dtype != jnp.float32:
+        if size in (1, stride) or x.dtype != jnp.float32:
             return super().convolve(x, kernel, stride, padding)
         if isinstance(padding, str):
             padding = tuple(lax.padtype_to_pads(x.shape[1:3], (size,) * 2, (stride,) * 2, padding))
@@ -34,6 +34,16 @@ class CpuKernels(Kernels):
         if size == 3 and stride == 1 and tile:
             return winograd.convolve(x, kernel, tile)
         return _as_product(x, kernel, stride)
+
+    def attend(self, queries: Array, keys: Array, values: Array) -> Array:
+        if queries.dtype != jnp.float32:
+            return super().attend(queries, keys, values)
+        queries *= queries.shape[3] ** -0.5
+        queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+        scores = jnp.einsum("nhqd,nhkd->nhqk", queries, keys)
+        weights = jnp.exp(scores - lax.stop_gradient(scores.max(3, keepdims=True)))
+        # Dividing the result, not the larger weights, saves a pass over them.
+        return (weights @ values / weights.sum(3, keepdims=True)).swapaxes(1, 2)
 
 
 def _as_product(x: Array, kernel: Array, stride: int) -> Array:

@@ -25,7 +25,16 @@ class Kernels:
         """x [N, H, W, C] and a square kernel [k, k, C, K], as `lax.conv_general_dilated`."""
         if len(kernel) == 1:
             return x[:, ::stride, ::stride] @ kernel[0, 0]
+        if len(kernel) == stride and padding == "VALID":  # windows side by side: only a reshape
+            rows, columns = x.shape[1] // stride, x.shape[2] // stride
+            x = x[:, : rows * stride, : columns * stride]
+            x = x.reshape(-1, rows, stride, columns, stride * x.shape[3]).swapaxes(2, 3)
+            return lax.collapse(x, 3) @ lax.collapse(kernel, 0, 3)
         return direct(stride, padding, x, kernel)
+
+    def attend(self, queries: Array, keys: Array, values: Array) -> Array:
+        """Softmax attention on [N, tokens, heads, size]."""
+        return jax.nn.dot_product_attention(queries, keys, values)
 
     def max_pool(self, x: Array) -> Array:
         """2x2 with stride 2 on [N, H, W, C]. An odd last row or column is dropped."""

@@ -1,0 +1,1 @@
+"""Networks that others have published: finding their files, and reading them as ours."""
