@@ -11,7 +11,7 @@ from engine import recipes
 from engine.config import Config
 from engine.data import dataset
 from engine.data.dataset import Dataset
-from engine.data.labels import splits
+from engine.data.labels import classes, findings, splits
 from engine.data.sources import Source, tabular
 from engine.errors import UserError
 from engine.evaluation.holdout import Design, Holdout, held_out
@@ -22,7 +22,7 @@ from engine.inputs.tiles import Tiles
 from engine.progress import Progress
 from engine.runs import folder, formats
 from engine.runs.folder import Run
-from engine.targets import OneClass
+from engine.targets import Findings, OneClass, Targets
 
 FITTED = ("bit_depth", "microns_per_pixel", "resize")
 
@@ -39,8 +39,14 @@ def pictures(config: Config) -> Pictures:
     return config.part(Tiles if config.tiles else Pictures)
 
 
+def targets(index: pd.DataFrame) -> Targets:
+    if named := findings.of(index):
+        return Findings(named)
+    return OneClass(classes.classes_of(index["label"]))
+
+
 def classifier(
-    config: Config, taking: Inputs, classes: Sequence[str], builder: Any = None, origin: Any = None
+    config: Config, taking: Inputs, targets: Targets, builder: Any = None, origin: Any = None
 ) -> Any:
     """`origin` describes the published weights that it starts from, if any."""
     from engine.models.adapter import Adapted
@@ -49,7 +55,6 @@ def classifier(
     from engine.models.vit import ViT
     from engine.training.devices import compute_type
 
-    targets = OneClass(tuple(classes))
     ours, outputs = config.part(Architecture), targets.outputs
     published = origin.backbone if origin else None
     if isinstance(published, ViT):
@@ -76,10 +81,10 @@ def load(
 ) -> tuple[Dataset, Config]:
     """The data, and `config` with those of FITTED that were left open. A begun run has its own."""
     kind, design = inputs(config, tabular.features_of(found)), config.part(Design)
-    positive = design.decision(found["label"], kind.rules if kind.by_verdict else ()).positive
+    decision = design.decision(targets(found).decision(), kind.rules if kind.by_verdict else ())
 
     def trained_on(index: pd.DataFrame) -> np.ndarray:
-        split = splits.assign(index, design.splitting, positive)[0]
+        split = splits.assign(index, design.splitting, decision.strata)[0]
         return split != "test" if config.folds else split == "train"  # folds predict together
 
     inherits = fit and config.pretrained and folder.can_be_parent(Path(config.pretrained))
@@ -95,4 +100,5 @@ def holdout(config: Config, data: Dataset, begun: Run | None = None) -> Holdout:
     if begun and begun.read_as < formats.FORMAT:
         examples = formats.split_as_stored(data.index, begun.examples(), begun.path)
         stored = examples, begun.split_method
-    return held_out(data, config.part(Design), kind.rules, kind.by_verdict, stored)
+    plain = targets(data.index).decision()
+    return held_out(data, config.part(Design), plain, kind.rules, kind.by_verdict, stored)

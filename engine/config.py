@@ -34,11 +34,15 @@ class Config:
 
     id_column: str = _setting("", LABELS, "The column that names each file or row.")
     label_column: str = _setting("", LABELS, "The column of classes.")
+    label_columns: str = _setting("", LABELS, "A,B: a column of 0 and 1 for each finding.")
     group_column: str = _setting("", LABELS, "The column of patients or slides.")
     split_column: str = _setting("", LABELS, "The column that says train, valid or test.")
     label_folder: str = _setting("", LABELS, "The folder level of classes: 1 is just below --data.")
     group_folder: str = _setting("", LABELS, "The folder level of patients, or none.")
     uncertain: str = _setting("ask", LABELS, "What the -1 in labels of -1, 0 and 1 is.", *_UNSURE)
+    blanks: str = _setting("ask", LABELS, "What a finding's blank is.", "ask", "absent", "unknown")
+    classes: str = _setting("", LABELS, "THEIRS=OURS,... renames or merges, and THEIRS= drops.")
+    skip_missing: bool = _setting(False, LABELS, "Leave out a table's rows that have no file.")
 
     valid_fraction: float = _setting(0.2, SPLITS, "Held out, if the data has none.", most=0.9)
     test_fraction: float = _setting(0.0, SPLITS, "Kept for a test, if the data has none.", most=0.9)
@@ -129,6 +133,10 @@ class Config:
                 "--heads, --pixel_mean and --pixel_std need --pretrained.",
             ),
             (self.accumulate == 0, "--accumulate must be 1 or more."),
+            (
+                self.label_columns and {self.label_column, self.label_folder} - {"", "none"},
+                "Give only one of --label_columns, --label_column and --label_folder.",
+            ),
             (self.miss_cost == 0, "--miss_cost must be above 0."),
             (
                 self.channels == 1 and (self.stain or self.normalise_stain),

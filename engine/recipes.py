@@ -15,12 +15,14 @@ import pandas as pd
 
 from engine.config import MACHINE, SETTINGS, Config, names_in
 from engine.data import files, sources
+from engine.data.labels.amendments import Amendments
 from engine.data.labels.columns import NO_LABEL
 from engine.data.labels.folders import NONE, Question
 from engine.data.sources import extras
 from engine.errors import UserError, some, suggestion
 from engine.runs import folder
 from engine.runs.folder import Run
+from engine.training.hooks import Hooks
 
 _PACKAGE = Path(__file__).parent
 # Inside the package when installed, where it cannot clash with Hugging Face's `datasets`.
@@ -189,8 +191,11 @@ def _execute(version: files.Location) -> ModuleType:
     return loaded
 
 
-def find(config: Config) -> pd.DataFrame:
-    """The data set's index, by its file's `find`, or as any folder of images."""
+def find(config: Config, strict: bool = True) -> pd.DataFrame:
+    """The data set's index, by its file's `find`, or as any folder of images.
+
+    Unless `strict`, --classes may name classes that this data does not have.
+    """
     hook = getattr(module(config.config), "find", sources.find_images)
     index = _without_needless_questions(hook, config).reset_index(drop=True)
     texts = ["id", "label", "group", "split", "label_source", "group_source", "left_out"]
@@ -198,6 +203,7 @@ def find(config: Config) -> pd.DataFrame:
     index.loc[index["left_out"].isin([extras.MASKS, extras.COPIES]), "label"] = ""
     unexplained = index["left_out"].replace("", NO_LABEL)
     index["left_out"] = unexplained.where(index["label"] == "", "")
+    index = config.part(Amendments)(index, strict)
     own = "file names" if is_built_in(config.config) else f"find in {split(config.config)[0]}"
     for role in ("label", "group"):
         source = index[f"{role}_source"].replace("", own)
@@ -226,3 +232,9 @@ def _without_needless_questions(hook: Any, config: Config) -> pd.DataFrame:
 def builder(config: Config) -> Any:
     """The file's own `build_model(config, outputs)`, if it has one."""
     return getattr(module(config.config), "build_model", None)
+
+
+def hooks(config: Config) -> Hooks:
+    """The file's own loss and augmentation."""
+    own = vars(module(config.config))
+    return Hooks(own.get("example_loss"), own.get("augment_example") if config.augment else None)

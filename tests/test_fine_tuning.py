@@ -18,6 +18,7 @@ from engine.models.layers import Mode
 from engine.models.pretrained import encoder
 from engine.runs import weights
 from engine.runs.origins import Start
+from engine.targets import OneClass
 from engine.training import devices, initial_weights, step
 
 IMAGES = np.random.default_rng(0).integers(256, size=(12, 16, 16, 3), dtype=np.uint8)
@@ -35,7 +36,9 @@ def one_step(published, count=1, **settings):
     plain = {"optimizer": "sgd", "schedule": "constant", "image_size": 48, "augment": False}
     config = engine.configure("images", pretrained=published, **plain | settings)
     start = config.part(Start)
-    model = assembly.classifier(config, assembly.inputs(config), "ab", None, start.origin())
+    model = assembly.classifier(
+        config, assembly.inputs(config), OneClass(("a", "b")), None, start.origin()
+    )
     plan, variables = step.Step(model, config.part(step.Learning)), start.weights()
     head = {"kernel": np.linspace(-1, 1, 24, dtype="f")[:, None], "bias": np.zeros(1, "f")}
     variables["params"]["network"]["output"] = head

@@ -128,7 +128,7 @@ def test_two_readings_are_a_question_that_a_flag_answers(tmp_path, paths, rows, 
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (table("file,label", lambda n: f"im{n:02d},{('A', 'B', 'A|B')[n % 3]}"), r"A\|B"),
+        (table("file,label", lambda n: f"im{n:02d},{('A', 'B', 'A;B')[n % 3]}"), "A;B"),
         (table("file,label", lambda n: f"im{n // 2:02d},{n % 2}"), "more than one label"),
         (table("file,label", lambda n: f"other{n},{n % 2}"), "No id in meta.csv matches"),
         (table("im00.png,0", lambda n: f"im{n:02d}.png,{n % 2}"), "no header"),

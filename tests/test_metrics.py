@@ -5,7 +5,7 @@ from scipy.special import softmax
 from sklearn import calibration
 from sklearn import metrics as reference
 
-from engine.evaluation import curves, metrics, predictions, thresholds
+from engine.evaluation import curves, metrics, thresholds
 from engine.evaluation.predictions import Decision
 
 
@@ -101,5 +101,5 @@ def test_the_threshold_is_the_highest_that_reaches_the_recall(recall, threshold)
 
 def test_sure_answers_keep_their_order():
     rounded = softmax(np.float32([[0, 20], [0, 25]]), axis=1)
-    first, second = predictions.in_float64(rounded)[:, 1]
+    first, second = Decision(("a", "b")).in_float64(rounded)[:, 1]
     assert first < second < rounded[0, 1] == rounded[1, 1]

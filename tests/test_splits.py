@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from engine import Config, UserError
 from engine.data.feeds.lanes import Lanes
 from engine.data.labels import audit, splits
+from engine.data.labels.strata import ByClass
 
 
 def index_of(count, groups=0, copies=0, seed=0):
@@ -26,18 +27,21 @@ def test_groups_and_copies_stay_on_one_side(count, groups, copies, seed):
         index_of(count, groups, copies, seed),
         Config(test_fraction=0.2, split_seed=seed),
     )
-    index["made"] = splits.assign(index, config.part(splits.Splitting))[0]
+    index["made"] = splits.assign(index, config.part(splits.Splitting), ByClass())[0]
     assert set(index["made"]) == {"train", "valid", "test"}
     assert index.groupby("copy_set")["made"].nunique().max() == 1
     assert not groups or index.groupby("group")["made"].nunique().max() == 1
-    assert (splits.assign(index, config.part(splits.Splitting))[0] == index["made"]).all()
+    assert (
+        splits.assign(index, config.part(splits.Splitting), ByClass())[0] == index["made"]
+    ).all()
 
 
 @given(st.integers(60, 300), st.sampled_from([0, 25]), st.integers(2, 6))
 def test_folds_hold_out_each_example_once_with_its_class_in_proportion(count, groups, folds):
     index = index_of(count, groups)
     held = [
-        splits.assign(index, Config(folds=folds, fold=n).part(splits.Splitting))[0] == "valid"
+        splits.assign(index, Config(folds=folds, fold=n).part(splits.Splitting), ByClass())[0]
+        == "valid"
         for n in range(folds)
     ]
     assert (np.sum(held, axis=0) == 1).all()
@@ -47,7 +51,7 @@ def test_folds_hold_out_each_example_once_with_its_class_in_proportion(count, gr
 
 def test_another_seed_gives_another_split():
     first, second = (
-        splits.assign(index_of(200, 40), Config(split_seed=n).part(splits.Splitting))[0]
+        splits.assign(index_of(200, 40), Config(split_seed=n).part(splits.Splitting), ByClass())[0]
         for n in (0, 1)
     )
     assert (first != second).any()
@@ -56,14 +60,14 @@ def test_another_seed_gives_another_split():
 def test_own_splits_are_kept_and_their_leaks_are_told():
     index = index_of(10).assign(split=["train"] * 6 + ["valid"] * 2 + ["test"] * 2)
     index.loc[9, "copy_set"], index.loc[6, "label"] = 0, "ill"
-    made, how = splits.assign(index, Config().part(splits.Splitting))
+    made, how = splits.assign(index, Config().part(splits.Splitting), ByClass())
     assert made.tolist() == index["split"].tolist()
     assert "own validation split; 1 held-out" in how
 
 
 def test_more_folds_than_groups_is_refused():
     with pytest.raises(UserError, match="--folds=5 needs 5 groups or more, but there are 3"):
-        splits.assign(index_of(50, 3), Config(folds=5).part(splits.Splitting))
+        splits.assign(index_of(50, 3), Config(folds=5).part(splits.Splitting), ByClass())
 
 
 def test_a_balanced_subset_is_capped_by_the_rarer_class():
@@ -87,7 +91,7 @@ def patients(*holdings, size=3):
 
 
 def assign(index, positive="", **settings):
-    return splits.assign(index, Config(**settings).part(splits.Splitting), positive)
+    return splits.assign(index, Config(**settings).part(splits.Splitting), ByClass(positive))
 
 
 @pytest.mark.parametrize(

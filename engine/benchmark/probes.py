@@ -18,6 +18,7 @@ from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.pixels import decode
 from engine.data.stores import InMemory
 from engine.progress import Advance, EpochEnded, Event, quiet
+from engine.targets import OneClass
 from engine.training import devices, initial_weights
 from engine.training.step import Learning, Step, trainer
 from engine.workflows.predict import load
@@ -34,7 +35,9 @@ def _steps(job: Job, precision: str, most_devices: int | None = None) -> Callabl
     """run(n), which takes n more steps on one batch, and gives the sum of all losses so far."""
     config = Config(model=job.model, image_size=job.image_size, channels=job.channels)
     config = config.replace(optimizer=job.optimizer, schedule="constant")
-    model = assembly.classifier(config.replace(precision=precision), assembly.inputs(config), "01")
+    model = assembly.classifier(
+        config.replace(precision=precision), assembly.inputs(config), OneClass(("0", "1"))
+    )
     step = Step(model, config.part(Learning))
     images, rows = _random_images(job, job.batch_size), np.arange(job.batch_size, dtype=np.int32)
     sharding = devices.by_lane(job.batch_size, most_devices)

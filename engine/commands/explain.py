@@ -16,6 +16,7 @@ OPTIONS = [
     Option("data", None, "One image or slide."),
     Option("output", "explain.html", "The page to write."),
     Option("layer", "", "Show the feature maps of this convolution only."),
+    Option("evidence_for", "", "The class or finding of the heat map; the favoured one if empty."),
     flags.MODEL_FILE,
 ]
 SETTINGS = flags.MODEL_SETTINGS
@@ -27,5 +28,6 @@ def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) 
 
     page = flags.output_file(options.output, ".html")
     model = load(options.workdir, options.config, **settings)
-    print(table(explain(model, Path(options.data), page, options.layer, terminal)))
+    asked = options.layer, terminal, options.evidence_for
+    print(table(explain(model, Path(options.data), page, *asked)))
     terminal.say(f"Open {page}.")

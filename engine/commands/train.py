@@ -54,6 +54,8 @@ def _summary(metrics: dict[str, Any]) -> str:
         within = f"  (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else ""
         lines.append(f"  {name:<12}{figure(metrics[name])}{within}")
     lines.append(f"  {'majority':<12}{metrics['majority_accuracy']:.4f}")
+    if undefined := metrics.get("undefined"):
+        lines.append(f"Undefined here, and in no mean: {', '.join(undefined)}.")
     lines += filter(None, [metrics.get("no_interval"), *cautions(metrics)])
     if metrics["skipped"]:
         lines.append(f"Files left out: {metrics['skipped']:,}; see skipped.csv.")

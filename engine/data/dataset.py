@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from engine.data.pixels.problems import NO_FILE
 from engine.data.sources import tabular
 from engine.data.stores import Store
 from engine.errors import UserError, some
@@ -60,8 +61,11 @@ def tolerate(skipped: pd.DataFrame, usable: int, progress: Progress) -> None:
     total = usable + len(skipped)
     causes = some(skipped["id"] + ": " + skipped["problem"], 2)
     if not usable or len(skipped) > max(10, total / 100):
+        missing = usable and (skipped["problem"] == NO_FILE).any()
         raise UserError(
             f"{len(skipped):,} of {total:,} files cannot be used, which is too many to leave out. "
             f"`inspect` lists them all. {causes}."
+            + " To use only the files that are there, pass --skip_missing."
+            * bool(missing)
         )
     progress(Note(f"Left out {len(skipped):,} of {total:,} files. {causes}."))

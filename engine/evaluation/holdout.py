@@ -9,11 +9,11 @@ import pandas as pd
 from engine.data import dataset
 from engine.data.dataset import Dataset
 from engine.data.feeds.lanes import Batch
-from engine.data.labels import classes, splits
+from engine.data.labels import splits
 from engine.errors import UserError, some
 from engine.evaluation import verdicts
 from engine.evaluation.exposure import Exposure
-from engine.evaluation.predictions import Decision, in_float64
+from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import Scored, origin, settled
 
 _MOST_CLASSES_TOLD = 20
@@ -24,7 +24,7 @@ class Part:
     """One split's examples, and the model inputs that they consist of."""
 
     examples: pd.DataFrame
-    labels: np.ndarray  # [examples]
+    labels: np.ndarray  # [examples], or [examples, findings]
     rows: np.ndarray  # [inputs]
     owners: np.ndarray  # [inputs], the example of each
 
@@ -41,14 +41,23 @@ class Design:
     patience: int
     target_recall: float
 
-    def decision(self, labels: pd.Series, rules: tuple[str, ...] = ()) -> Decision:
-        names = classes.classes_of(labels)
-        positive = classes.positive_of(names, self.positive_class)
+    def decision(self, plain: Decision, rules: tuple[str, ...] = ()) -> Decision:
+        """The targets' `plain` one, with its positive class."""
         needs = {"--target_recall": self.target_recall, "--miss_cost": self.miss_cost != 1}
         needs |= {f"--verdict={rule}": "mean" not in rules for rule in rules}
-        for flag in (flag for flag, needed in needs.items() if needed and not positive):
-            raise UserError(f"{flag} needs --positive_class: the disease among {some(names, 10)}.")
-        return Decision(names, positive)
+        of_classes: dict[str, object] = {
+            "--balance_classes": self.balance_classes,
+            "--miss_cost": self.miss_cost != 1,
+        }
+        of_classes |= {"--balanced_subset": self.balanced_subset, "--tiles": rules}
+        for flag in (flag for flag, given in of_classes.items() if given):
+            plain.as_one_class(flag)
+        decision = plain.about(self.positive_class)
+        if not decision.needs_threshold(1, True):
+            for flag in (flag for flag, needed in needs.items() if needed):
+                among = some(decision.classes, 10)
+                raise UserError(f"{flag} needs --positive_class: the disease among {among}.")
+        return decision
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,8 @@ class Holdout:
         """Row, label and weight of each input. The weights have a mean of 1."""
         labels = part.labels[part.owners]
         weights = 1 / np.bincount(part.owners)[part.owners]  # tiles share their image's weight
-        weights *= self.class_weights()[labels]
+        if self.design.balance_classes or self.design.miss_cost != 1:
+            weights *= self.class_weights()[labels]
         return Batch(part.rows, labels, weights / weights.mean())
 
     def class_weights(self) -> np.ndarray:
@@ -96,17 +106,18 @@ class Holdout:
     @property
     def choices(self) -> list[str]:
         """What is chosen on the validation split."""
+        recall = self.design.target_recall
         made = {
             "the epoch": self.design.patience,
             "the rule over tiles": len(self.rules) > 1,
-            "the threshold": self.design.target_recall
-            or (self.by_verdict and self.decision.positive),
+            "the threshold": self.decision.needs_threshold(recall, self.by_verdict),
         }
         return [choice for choice, is_made in made.items() if is_made]
 
     def by_example(self, by_input: np.ndarray, rule: str) -> np.ndarray:
         """From the probabilities of validation inputs, which may be tiles."""
-        return verdicts.verdicts(in_float64(by_input), self.valid.owners, rule, self.decision)
+        by_input = self.decision.in_float64(by_input)
+        return verdicts.verdicts(by_input, self.valid.owners, rule, self.decision)
 
     def scored(self, by_input: np.ndarray, exposure: Exposure) -> dict[str, Scored]:
         """The validation split under each of the `rules`."""
@@ -120,15 +131,11 @@ class Holdout:
 
     def overview(self) -> str:
         """How the data was read, for the user to check before the time is spent."""
-        examples, positive = self.examples, self.decision.positive
-        counts = examples.groupby(["label", "split"]).size().unstack(fill_value=0)
-        splits_seen = [name for name in ("train", "valid", "test") if name in counts]
-        counts = counts.loc[list(self.decision.classes), splits_seen]
+        examples, counts = self.examples, self.decision.counts(self.examples)
         rows = counts[:_MOST_CLASSES_TOLD].rename_axis(index=None, columns=None)
         groups = examples["group"][examples["group"] != ""]
         lines = [
-            f"Labels from {origin(examples, 'label')}: {len(counts):,} classes, "
-            + (f"of which {positive} is the positive one." if positive else "scored alike."),
+            f"Labels from {origin(examples, 'label')}: {self.decision.described()}.",
             *(f"  {line}" for line in rows.to_string().splitlines()),
             *[f"  and {len(counts) - len(rows):,} more"] * (len(counts) > len(rows)),
             f"Groups from {origin(examples, 'group')}: {groups.nunique():,}, "
@@ -144,14 +151,15 @@ class Holdout:
 def held_out(
     data: Dataset,
     design: Design,
+    plain: Decision,
     rules: tuple[str, ...],
     by_verdict: bool,
     stored: tuple[pd.DataFrame, str] | None = None,
 ) -> Holdout:
     """A `stored` split is the examples with their splits, and how those were made."""
-    decision = design.decision(data.index["label"])
+    decision = design.decision(plain)
     if not stored:
-        split, method = splits.assign(data.index, design.splitting, decision.positive)
+        split, method = splits.assign(data.index, design.splitting, decision.strata)
         stored = data.index.assign(own_split=data.index["split"], split=split), method
 
     def part(name: str) -> Part:

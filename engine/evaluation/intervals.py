@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 Interval = list[float] | None
@@ -77,6 +78,23 @@ class Estimate:
         variances, reach = spreads / groups, np.bincount(self.units, self.reach)
         pooled = variances.sum() ** 2 / (variances**2 / (groups - 1)).sum()
         return max(min(pooled, _carriers(reach**0.5) - 1), 1)
+
+
+def units_of(groups: pd.Series) -> np.ndarray:
+    """An example without a group is a group of its own."""
+    units, alone = pd.factorize(groups)[0], (groups == "").to_numpy()
+    return pd.factorize(np.where(alone, -1 - np.arange(len(units)), units))[0]
+
+
+def mean(units: np.ndarray, parts: Sequence[tuple[np.ndarray, Estimate]]) -> Estimate:
+    """Of scores that each rest on some rows of `units`."""
+    whole = Estimate(units, max(len(parts), 1))
+    for rows, part in parts:
+        for name in ("known", "value", "bias", "spread", "doubt", "sides"):
+            setattr(whole, name, getattr(whole, name) + getattr(part, name))
+        whole.influence[rows] += part.influence
+        whole.reach[rows] += part.reach
+    return whole
 
 
 def around(score: Estimate) -> Interval:

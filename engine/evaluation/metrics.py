@@ -1,13 +1,16 @@
 """Scores. Each is a share of some examples, which gives both its value and its interval."""
 
+import functools
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from engine.errors import some
-from engine.evaluation.intervals import Estimate, Share, around, between
-from engine.evaluation.predictions import Decision
+from engine.evaluation.intervals import Estimate, Share, around, between, units_of
+from engine.evaluation.predictions import Decision, Measured
 
 _OF_A_CLASS = ("auc", "sensitivity", "specificity", "precision", "f1")
 
@@ -24,24 +27,37 @@ def quick(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | No
     }
 
 
+def means(scores: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, float | None]:
+    known = {name: [own[name] for own in scores if own[name] is not None] for name in names}
+    return {name: fmean(values) if values else None for name, values in known.items()}
+
+
 def score(table: pd.DataFrame, decision: Decision, intervals: bool = True) -> dict[str, Any]:
     """Scores are of the positive class, or without one, means over the classes that occur."""
+    scores, estimates = decision.measured(table, functools.partial(_measured, intervals=intervals))
+    bounds = {name: around(estimate) for name, estimate in estimates.items()}
+    lacking = [name for name in bounds if not bounds[name]]
+    return scores | {
+        "intervals": bounds,
+        "no_interval": _why_none(lacking, [table], [decision]),
+        "resampled_by": "group" if (table["group"] != "").any() else "example",
+    }
+
+
+def _measured(table: pd.DataFrame, decision: Decision, intervals: bool = True) -> Measured:
+    """Of one question."""
     labels, predicted, probabilities = arrays = _arrays(table, decision)
     positive, count = _positive(decision), len(decision.classes)
-    units = _units(table["group"]) if intervals else None
+    units = units_of(table["group"]) if intervals else None
     by_class, estimates = _measure(*arrays, positive, units)
-    bounds = {name: around(estimate) for name, estimate in estimates.items()}
     confusion = np.bincount(labels * count + predicted, minlength=count**2).reshape(count, count)
-    return {
+    scores = {
         "examples": len(table),
         **_headline(labels, predicted, by_class, positive),
         "loss": _loss(labels, probabilities),
         "majority_accuracy": float(confusion.sum(1).max() / len(table)),
         "positive_class": decision.positive or None,
         "threshold": decision.threshold,
-        "intervals": bounds,
-        "no_interval": _why_none([name for name in bounds if not bounds[name]], [table], decision),
-        "resampled_by": "group" if (table["group"] != "").any() else "example",
         "macro": _macro(by_class),
         "per_class": {
             name: {"examples": int(confusion[i].sum())}
@@ -50,26 +66,23 @@ def score(table: pd.DataFrame, decision: Decision, intervals: bool = True) -> di
         },
         "confusion": confusion.tolist(),
     }
+    return Measured(scores, estimates)
 
 
 def compare(tables: list[pd.DataFrame], decisions: list[Decision]) -> dict[str, Any]:
     """First minus second, on the same examples in the same order, with paired intervals."""
-    units, positive = _units(tables[0]["group"]), _positive(decisions[0])
-    arrays = [_arrays(*pair) for pair in zip(tables, decisions, strict=True)]
-    same = all(map(np.array_equal, *arrays))
-    values, estimates = [], []
-    for labels, predicted, probabilities in arrays:
-        by_class, estimated = _measure(labels, predicted, probabilities, positive, units)
-        values.append(_headline(labels, predicted, by_class, positive))
-        estimates.append(estimated)
+    answers = (table[["prediction", *decisions[0].columns]].to_numpy() for table in tables)
+    same = np.array_equal(*answers)
+    measured = [d.measured(table, _measured) for table, d in zip(tables, decisions, strict=True)]
+    values, estimates = zip(*measured, strict=True)
     compared = {}
-    for name in values[0]:
+    for name in estimates[0]:
         ours, theirs = (scores[name] for scores in values)
         interval = between(*(estimated[name] for estimated in estimates))
         compared[name] = {
             "difference": None if ours is None or theirs is None else ours - theirs,
             "interval": [0.0, 0.0] if same and interval else interval,
-            "no_interval": _why_none([] if interval else [name], tables, decisions[0]),
+            "no_interval": _why_none([] if interval else [name], tables, decisions),
         }
     return compared
 
@@ -81,12 +94,6 @@ def _arrays(table: pd.DataFrame, decision: Decision) -> tuple[np.ndarray, np.nda
 
 def _positive(decision: Decision) -> int | None:
     return decision.classes.index(decision.positive) if decision.positive else None
-
-
-def _units(groups: pd.Series) -> np.ndarray:
-    """An example without a group is a group of its own."""
-    units, alone = pd.factorize(groups)[0], (groups == "").to_numpy()
-    return pd.factorize(np.where(alone, -1 - np.arange(len(units)), units))[0]
 
 
 def _loss(labels: np.ndarray, probabilities: np.ndarray) -> float:
@@ -170,15 +177,19 @@ def _macro(by_class: dict[str, np.ndarray]) -> dict[str, float | None]:
     }
 
 
-def _why_none(names: list[str], tables: list[pd.DataFrame], decision: Decision) -> str:
+def _why_none(names: list[str], tables: list[pd.DataFrame], decisions: list[Decision]) -> str:
     if not names:
         return ""
-    units = pd.Series(_units(tables[0]["group"]))
+    asked = [q for table, d in zip(tables, decisions, strict=True) for q in d.questions(table)]
+    units = pd.Series(units_of(tables[0]["group"]))
     kind = "groups" if (tables[0]["group"] != "").any() else "examples"
     causes = []
     for column, verb in (("label", "occurs"), ("prediction", "is predicted")):
-        counts = [units.groupby(table[column].to_numpy()).nunique() for table in tables]
-        if scarce := [c for c in decision.classes if min(n.get(c, 0) for n in counts) < 2]:
+        scarce: dict[str, None] = {}
+        for table, decision, rows in asked:
+            counts = units.iloc[rows].groupby(table[column].to_numpy()).nunique()
+            scarce |= dict.fromkeys(c for c in decision.classes if counts.get(c, 0) < 2)
+        if scarce:
             causes.append(f"class {some(scarce)} {verb} in fewer than two {kind}")
     return f"No interval for {', '.join(names)}: {causes[0]}, too few to show how scores vary."
 

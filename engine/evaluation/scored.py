@@ -86,14 +86,13 @@ def settled(folds: Sequence[dict[str, Scored]], recall: float, tiled: bool) -> t
     by_rule = {rule: pooled([fold[rule] for fold in folds]) for rule in folds[0]}
     rule, first = next(iter(by_rule.items()))
     decision = replace(first.decision, threshold=None)
-    if not decision.positive or not (recall or tiled):
+    if not decision.needs_threshold(recall, tiled):
         return rule, decision
-    actual = (first.table["label"] == decision.positive).to_numpy()
-    scores = {name: s.table[f"p_{decision.positive}"].to_numpy() for name, s in by_rule.items()}
-    rule = thresholds.best_ranking(scores, actual)
-    chosen = (scores[rule], actual)
-    threshold = thresholds.for_recall(*chosen, recall) if recall else thresholds.balanced(*chosen)
-    return rule, replace(decision, threshold=threshold)
+    if len(by_rule) > 1:
+        column, actual = f"p_{decision.positive}", first.table["label"] == decision.positive
+        scores = {name: scored.table[column].to_numpy() for name, scored in by_rule.items()}
+        rule = thresholds.best_ranking(scores, actual.to_numpy())
+    return rule, decision.fitted(by_rule[rule].table, recall)
 
 
 def cautions(scores: dict[str, Any]) -> list[str]:

@@ -130,7 +130,8 @@ class Pictures(Inputs):
 
     def score_tiles(self, location: Location, judge: Judge) -> tuple[ScoredSlide, np.ndarray, int]:
         """Its tiles, its own probabilities (NaN without a rule) and its digest."""
-        slide, digest, decision = Slide(location, self.tiling), xxhash.xxh3_64(), judge.decision
+        decision = judge.decision.as_one_class(f"Scoring {location.id} in tiles")
+        slide, digest = Slide(location, self.tiling), xxhash.xxh3_64()
         total, classes = len(slide.cells), decision.classes
 
         def tiles() -> Iterator[np.ndarray]:

@@ -57,7 +57,7 @@ def explain(
 
         with _watching(keep):
             logits = jnp.asarray(model.apply(variables, image[None]))[0]
-        return logits[target] - logits.mean(), outputs
+        return model.targets.evidence(logits, target), outputs
 
     _, shapes = jax.eval_shape(margin, {})
     convolutions = [name for name, x in spatial.items() if isinstance(x, nn.Conv | layers.Conv)]

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from engine.data.labels.findings import one_by_one
 from engine.evaluation import curves
-from engine.evaluation.predictions import Decision
+from engine.evaluation.predictions import Question
 from engine.evaluation.scored import Scored, cautions
 from engine.reports import plots
 from engine.reports.pages import Card
@@ -14,34 +15,46 @@ from engine.reports.pictures import Gallery
 
 _CARDS = 12
 _KINDS_OF_MISTAKE = 6
+_NOT_SHOWN = ["intervals", "confusion", "loss", "majority_accuracy"]
 _MOST_IN_A_TABLE = 12  # classes
 
 
 def sections(scored: Scored, scores: dict[str, Any], gallery: Gallery) -> dict[str, Any]:
     table, decision = scored.table, scored.decision
-    many = len(decision.classes) > _MOST_IN_A_TABLE
-    per_class = pd.DataFrame(scores["per_class"]).T.astype(float).astype({"examples": int})
+    asked = decision.questions(table)
+    many = len(scores["confusion"] or ()) > _MOST_IN_A_TABLE
+    per_class = pd.DataFrame.from_dict(scores["per_class"], "index")
+    if "intervals" in per_class:
+        bounds = (own.get("auc") for own in per_class["intervals"])
+        ranges = ["{:.3f} to {:.3f}".format(*own) if own else None for own in bounds]
+        per_class.insert(list(per_class).index("auc") + 1, "95%", ranges)
+    per_class = per_class.drop(columns=_NOT_SHOWN, errors="ignore")
+    per_class = per_class.astype({n: float for n in per_class if per_class[n].isna().all()})
     per_class = per_class.rename_axis("class").reset_index()
     return {
         "scores": scores,
         "classes": decision.classes,
-        "curves": _curves(table, decision),
+        "curves": _curves(asked),
         "confusion_plot": plots.confusion(np.array(scores["confusion"])) if many else None,
         "per_class": per_class.nsmallest(20, "f1") if many else per_class,
-        "worst_groups": _worst_groups(table),
-        "mistakes": _mistakes(table, decision, gallery),
+        "worst_groups": _worst_groups(table, asked),
+        "mistakes": _mistakes(asked, gallery),
         "margin": gallery.margin,
         "cautions": cautions(scores),
     }
 
 
-def _curves(table: pd.DataFrame, decision: Decision) -> list[plots.Plot]:
-    counts = table["label"].value_counts()
-    shown = [decision.positive] if decision.positive else counts.index[: plots.MOST_LINES]
+def _curves(asked: list[Question]) -> list[plots.Plot]:
+    """Of the positive classes, or without any, of all. The commonest are drawn."""
+    columns = [
+        (name, table, count)
+        for table, decision, _ in asked
+        for name, count in table["label"].value_counts().items()
+        if count < len(table) and decision.positive in ("", name)
+    ]
     pairs = {
-        name: ((table["label"] == name).to_numpy(), table[f"p_{name}"].to_numpy())
-        for name in shown
-        if 0 < counts.get(name, 0) < len(table)
+        str(name): ((table["label"] == name).to_numpy(), table[f"p_{name}"].to_numpy())
+        for name, table, _ in sorted(columns, key=lambda column: -column[2])[: plots.MOST_LINES]
     }
     kinds = (
         ("ROC", "1 - specificity", "sensitivity", curves.roc),
@@ -55,21 +68,25 @@ def _curves(table: pd.DataFrame, decision: Decision) -> list[plots.Plot]:
     ]
 
 
-def _worst_groups(table: pd.DataFrame) -> pd.DataFrame:
-    grouped = table[table["group"] != ""]
-    wrong = (grouped["label"] != grouped["prediction"]).groupby(grouped["group"])
-    rows = wrong.agg(examples="size", mistakes="sum").assign(accuracy=1 - wrong.mean())
+def _worst_groups(table: pd.DataFrame, asked: list[Question]) -> pd.DataFrame:
+    answers = pd.concat([question.table for question in asked])
+    grouped = answers[answers["group"] != ""]
+    wrong = (grouped["label"] != grouped["prediction"]).groupby(grouped["group"].to_numpy())
+    rows = pd.DataFrame({"examples": table["group"].value_counts(), "mistakes": wrong.sum()})
+    rows = rows.dropna().astype(int).assign(accuracy=1 - wrong.mean()).rename_axis("group")
     return rows[rows["mistakes"] > 0].nlargest(10, "mistakes").reset_index()
 
 
-def _mistakes(table: pd.DataFrame, decision: Decision, gallery: Gallery) -> dict[str, list[Card]]:
+def _mistakes(asked: list[Question], gallery: Gallery) -> dict[str, list[Card]]:
     """Missed cases first, since they are the worse error."""
-    wrong = table[table["label"] != table["prediction"]]
-    kinds = wrong.value_counts(["label", "prediction"]).index.tolist()
-    kinds.sort(key=lambda kind: kind[0] != decision.positive)
+    kinds = [
+        (label != decision.positive, -len(rows), label, str(called), rows)
+        for table, decision, _ in asked
+        for wrong in [table[table["label"] != table["prediction"]]]
+        for (label, called), rows in wrong.groupby(["label", "prediction"])
+    ]
     galleries = {}
-    for label, called in kinds[:_KINDS_OF_MISTAKE]:
-        rows = wrong[(wrong["label"] == label) & (wrong["prediction"] == called)]
+    for *_, label, called, rows in sorted(kinds, key=lambda kind: kind[:2])[:_KINDS_OF_MISTAKE]:
         title = f"Class {label} predicted as {called} ({len(rows):,} in all)"
         galleries[title] = cards(rows.nlargest(_CARDS, f"p_{called}"), called, gallery)
     return galleries
@@ -83,7 +100,9 @@ def cards(rows: pd.DataFrame, name: str, gallery: Gallery) -> list[Card]:
 
 def prediction_galleries(table: pd.DataFrame, gallery: Gallery) -> dict[str, list[Card]]:
     galleries = {}
-    for name, count in table["prediction"][table["prediction"] != ""].value_counts()[:10].items():
+    table = one_by_one(table, "prediction")
+    called = table["prediction"][("p_" + table["prediction"]).isin(table.columns)]
+    for name, count in called.value_counts()[:10].items():
         rows = table[table["prediction"] == name].sort_values(f"p_{name}", ascending=False)
         ends = {f" ({count:,} in all): the most": rows, ": the least": rows[_CARDS:][::-1]}
         for end, shown in ends.items():

@@ -18,7 +18,7 @@ from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import DESCRIPTION, Scored
 from engine.runs import formats
-from engine.targets import OneClass
+from engine.targets import KINDS, OneClass, Targets
 
 
 def _versions() -> dict[str, str]:
@@ -45,6 +45,8 @@ class Run:
     changed: Sequence[str]  # the settings that were not the recipe's
     settings: dict[str, Any]
     origin: dict[str, Any] | None = None  # the published weights that it descends from
+    task: str = OneClass.task  # the kind of its targets
+    hooks: dict[str, str] = field(default_factory=dict)  # a digest of each one that it trains with
     versions: dict[str, str] = field(default_factory=_versions)
 
     @property
@@ -54,9 +56,13 @@ class Run:
         return formats.read_json(path, "threshold", "auc", "skipped") if path.exists() else {}
 
     @property
+    def targets(self) -> Targets:
+        with formats.naming_damage(self.path / "config.json"):
+            return KINDS[self.task](tuple(self.classes))
+
+    @property
     def decision(self) -> Decision:
-        targets = OneClass(tuple(self.classes))
-        return targets.decision(self.positive_class, self.metrics.get("threshold"))
+        return self.targets.decision(self.positive_class, self.metrics.get("threshold"))
 
     @property
     def verdict(self) -> str:

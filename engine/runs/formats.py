@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from engine.data import files
+from engine.data.labels import findings
 from engine.errors import UserError, some
 
 FORMAT = 2
@@ -80,9 +81,13 @@ def _sweep_from_1(sweep: Content, folder: Path) -> Content:
 def labelled_as_stored(found: pd.DataFrame, stored: pd.DataFrame, source: str) -> pd.DataFrame:
     """A run of format 1 keeps its examples, labels and groups."""
     files.require_all(stored["id"], found["id"], source)
-    located = found.drop(columns=["label", "group"], errors="ignore").drop_duplicates("id")
+    located = found.drop(columns=["label", "group", findings.COLUMN], errors="ignore")
     origins = dict.fromkeys(("label_source", "group_source"), "the run's split.csv")
-    return stored[["id", "label", "group"]].merge(located).assign(**origins, left_out="")
+    return (
+        stored[["id", "label", "group"]]
+        .merge(located.drop_duplicates("id"))
+        .assign(**origins, left_out="")
+    )
 
 
 def split_as_stored(index: pd.DataFrame, stored: pd.DataFrame, run: Path) -> pd.DataFrame:

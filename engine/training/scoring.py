@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from engine.evaluation.predictions import in_float64
 from engine.models import kernels
 from engine.models.classifier import Classifier, Variables
 from engine.models.layers import Mode
@@ -60,12 +59,12 @@ class Scorer:
             placed = jax.device_put(batch, sharding)
             waiting.append(([score(own, placed) for own in self._placed[sharding]], real))
             if len(waiting) > 3:  # the devices stay a few batches ahead of the host
-                results.append(_averaged(*waiting.pop(0)))
-        return np.concatenate(results + [_averaged(*entry) for entry in waiting])
+                results.append(self._averaged(*waiting.pop(0)))
+        return np.concatenate(results + [self._averaged(*entry) for entry in waiting])
 
-
-def _averaged(by_member: list[jax.Array], real: int) -> np.ndarray:
-    return np.mean([in_float64(np.asarray(scores)[:real]) for scores in by_member], axis=0)
+    def _averaged(self, by_member: list[jax.Array], real: int) -> np.ndarray:
+        in_float64 = self.model.targets.decision().in_float64
+        return np.mean([in_float64(np.asarray(scores)[:real]) for scores in by_member], axis=0)
 
 
 def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from engine.models.kernels import Kernels
 from engine.models.layers import Mode
 from engine.training.augment import Augmentation
 from engine.training.devices import AXIS, compiled
+from engine.training.hooks import Hooks
 from engine.training.optimizers import Optimizer, by_depth
 
 
@@ -51,6 +52,7 @@ class Step:
 
     model: Classifier
     learning: Learning
+    hooks: Hooks = field(default_factory=Hooks)
 
     def __call__(self, on: Kernels, state: State, batch: Batch) -> State:
         """One step, on one device's lanes of the batch."""
@@ -58,15 +60,16 @@ class Step:
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         numbers = lax.axis_index(AXIS) * lanes + jnp.arange(lanes)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
-        trained = self.trained(state.variables)
+        trained, hooks = self.trained(state.variables), self.hooks
 
         def loss_of(trained: dict[str, Any], part: Batch, keys: Array) -> tuple[Array, Any]:
             inputs, mode = part.inputs, Mode(on, keys, AXIS, learning.freeze, learning.remat)
             if model.preprocessing.augmented:
                 inputs = learning.augmentation(on, keys, inputs)
+            inputs = hooks.augmented(keys, inputs)
             variables = _with_weights(state.variables, trained)
             logits, changed = model.apply(variables, inputs, mode, mutable=["batch_stats"])
-            losses = model.targets.loss(logits, part.labels, learning.label_smoothing)
+            losses = model.targets.loss(logits, part.labels, learning.label_smoothing, hooks.loss)
             if learning.l2:
                 losses += learning.l2 * sum(jnp.square(k).sum() for k in self.penalised(trained))
             correct = model.targets.correct(logits, part.labels)

@@ -45,6 +45,7 @@ def baseline(
     if (folder / "metrics.json").exists():
         raise UserError(f"{folder} already holds results. Choose a new --workdir.")
     found, inputs = assembly.find(config)
+    assembly.targets(found).decision().as_one_class("`baseline`")
     data, config = assembly.load(config, found, True, progress)
     folds = [assembly.holdout(config.replace(fold=n), data) for n in range(config.folds or 1)]
     progress(Note(folds[0].overview()))

@@ -11,7 +11,7 @@ import xxhash
 
 from engine import assembly, recipes, storage
 from engine.data import dataset, files
-from engine.data.labels import names
+from engine.data.labels import amendments
 from engine.errors import UserError, some
 from engine.evaluation import metrics
 from engine.evaluation.exposure import Exposure
@@ -94,6 +94,9 @@ def _evaluated(model: Model, data: str, split: str, progress: Progress) -> Evalu
             progress(Note("The data is gone, so these are the predictions that training stored."))
             return Evaluated(model.stored.held_out().under(model.decision), None, pd.DataFrame())
     found = _find(model, source, bool(data))
+    for why in (amendments.ABSENT_FILES, amendments.DROPPED):
+        if count := (found["left_out"] == why).sum():
+            progress(Note(f"Left out, {why}: {count:,}."))
     has_splits = found["split"].isin(["valid", "test"]).any() and found["split"].nunique() > 1
     if split == "all" or (data and not split and not has_splits):
         parts = [(range(len(model.runs)), found)]
@@ -118,12 +121,10 @@ def _evaluated(model: Model, data: str, split: str, progress: Progress) -> Evalu
 def _find(model: Model, source: str, named: bool) -> pd.DataFrame:
     """With the labels that the data has now, in the model's spelling."""
     config, run = model.config.replace(data=source), model.runs[0]
-    spelling = {names.folded(name): name for name in model.classes}
     older = not named and run.read_as < FORMAT  # whose own data today's rules may read otherwise
     try:
-        found = model.inputs(source).completed(recipes.find(config))
-        others = set(found["label"].unique()) - set(model.classes)
-        found = found.replace({"label": {n: spelling.get(names.folded(n), n) for n in others}})
+        found = recipes.find(config, strict=config.classes != recipes.of(run).classes)
+        found = model.decision.adopted(model.inputs(source).completed(found))
         if not older or set(found["label"].unique()) - {""} == set(model.classes):
             return found
     except UserError:

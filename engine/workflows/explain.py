@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from engine.data import files
+from engine.data.labels.names import folded
 from engine.data.pixels import decode
-from engine.errors import UserError
+from engine.errors import UserError, some
 from engine.inputs.kind import Judge
 from engine.inputs.pictures import Pictures
 from engine.models import introspection
@@ -28,16 +29,28 @@ _RULES = {
 
 
 def explain(
-    model: Model, image: Path, output: Path, layer: str = "", progress: Progress = quiet
+    model: Model,
+    image: Path,
+    output: Path,
+    layer: str = "",
+    progress: Progress = quiet,
+    evidence_for: str = "",
 ) -> pd.DataFrame:
-    """Writes the page and returns the prediction. `layer` keeps one convolution's feature maps."""
+    """Writes the page and returns the prediction. `layer` keeps one convolution's feature maps.
+
+    Grad-CAM is of the class or finding `evidence_for`, or else of the one that the model favours.
+    """
+    places = {folded(name): place for place, name in enumerate(model.classes)}
+    if evidence_for and folded(evidence_for) not in places:
+        raise UserError(f"--evidence_for must be one of {some(model.classes, 20)}.")
+    target = places.get(folded(evidence_for))
     inputs: Pictures = model.inputs(image).as_pictures("explain")
     found = files.locations(inputs.find())
     if len(found) != 1:
         raise UserError(f"`explain` takes one image, and {image} holds {len(found):,}.")
     try:
         try:
-            probabilities, content = _whole(model, inputs.whole(found[0]), layer)
+            probabilities, content = _whole(model, inputs.whole(found[0]), layer, target)
         except decode.NeedsTiles:
             maps = output.with_name(f"{output.stem}_tiles")
             judge = Judge(model.scorer, model.decision, progress, maps)
@@ -47,15 +60,17 @@ def explain(
     except decode.Unreadable as problem:
         raise UserError(f"{image}: {problem}.") from None
     table = model.decision.table(pd.DataFrame({"id": [found[0].id]}), probabilities[None])
-    likeliest = pd.Series(probabilities, model.classes).dropna().nlargest(10).astype(float)
+    likeliest = pd.Series(probabilities, model.classes).dropna().nlargest(20).astype(float)
     content |= {"prediction": table["prediction"][0], "probabilities": likeliest.to_dict()}
     pages.write(output, "explain.html", name=found[0].id, **content)
     return table
 
 
-def _whole(model: Model, image: np.ndarray, layer: str) -> tuple[np.ndarray, dict[str, Any]]:
+def _whole(
+    model: Model, image: np.ndarray, layer: str, target: int | None
+) -> tuple[np.ndarray, dict[str, Any]]:
     config, probabilities = model.config, model.scorer([image[None]], 1)
-    target = int(model.decision.choose(probabilities)[0])
+    target = int(model.decision.choose(probabilities)[0]) if target is None else target
     heat, maps = _look_inside(model, image, target, layer)
     large = np.atleast_3d(cv2.resize(image, (512, 512), interpolation=cv2.INTER_CUBIC))
     overlay = ""
@@ -64,14 +79,15 @@ def _whole(model: Model, image: np.ndarray, layer: str) -> tuple[np.ndarray, dic
         seen = cv2.resize(heat, (512 - 2 * margin,) * 2, interpolation=cv2.INTER_CUBIC)
         seen = np.pad(seen, margin, constant_values=np.nan)
         overlay = embedded(tinted(large, seen), 512)
-    threshold = model.decision.threshold
-    rule = "" if threshold is None else f" It calls {model.decision.positive} from {threshold:.4g}."
+    limits = model.decision.thresholds
+    name = model.decision.positive or model.classes[target]
+    rule = f" It calls {name} from {limits[name]:.4g}." if name in limits else ""
     return probabilities[0], {
-        "summary": f"The model gives class {model.classes[target]} a probability of "
+        "summary": f"The model gives {model.classes[target]} a probability of "
         f"{probabilities[0, target]:.3f}.{rule}",
         "picture": embedded(large, 512),
         "heat": overlay,
-        "heat_title": f"Evidence for class {model.classes[target]} (Grad-CAM)",
+        "heat_title": f"Evidence for {model.classes[target]} (Grad-CAM)",
         "heat_note": "Red is the strongest evidence within this image. "
         "It shows where the model looked, not where disease ends.",
         "tiles": {},

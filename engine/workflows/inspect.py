@@ -10,6 +10,7 @@ from engine import assembly, recipes
 from engine.config import Config
 from engine.data import sources
 from engine.data.labels import audit, splits, tables
+from engine.data.labels.findings import one_by_one
 from engine.data.sources import tabular
 from engine.errors import UserError
 from engine.evaluation.scored import origin
@@ -34,7 +35,8 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
     try:
         if index["label"].nunique() < 2:
             raise UserError("There are fewer than two classes.")
-        split, method = splits.assign(index, config.part(splits.Splitting))
+        strata = assembly.targets(index).decision().strata
+        split, method = splits.assign(index, config.part(splits.Splitting), strata)
         index, note = index.assign(split=split), f"Validation: {method}."
     except UserError as obstacle:
         findings.append(audit.Finding("This data cannot be trained on.", str(obstacle)))
@@ -54,7 +56,7 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
         counts=_counts(index),
         margin=gallery.margin,
         sizes=_sizes(index.filter(["width", "height"])),
-        samples=_samples(index, gallery),
+        samples=_samples(one_by_one(index), gallery),
         **_about_features(index, data.features),
     )
     return findings
@@ -72,7 +74,7 @@ def _find(config: Config) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def _counts(index: pd.DataFrame) -> pd.DataFrame:
-    counts = index.groupby(["label", "split"]).size().unstack(fill_value=0)
+    counts = one_by_one(index).groupby(["label", "split"]).size().unstack(fill_value=0)
     counts = counts[[name for name in ("train", "valid", "test", "all") if name in counts]]
     return counts.assign(share=counts.sum(axis=1) / len(index)).rename_axis("class").reset_index()
 

@@ -14,7 +14,7 @@ import pandas as pd
 from engine import assembly, parallel, storage
 from engine.config import Config
 from engine.data import dataset, files
-from engine.data.labels import classes
+from engine.data.labels import amendments, classes, findings
 from engine.data.pixels import decode
 from engine.data.sources import extras, shards
 from engine.errors import PatchjetError, UserError
@@ -30,8 +30,13 @@ def pack(config: Config, output: Path, progress: Progress = quiet) -> dict[str, 
         raise UserError(f"{output} already exists. Choose a new --output.")
     index, inputs = assembly.find(config)
     inputs.as_pictures("pack")
-    index = index[~index["left_out"].isin([extras.MASKS, extras.COPIES])]
-    names = classes.classes_of(index["label"])
+    index = index[
+        ~index["left_out"].isin(
+            [extras.MASKS, extras.COPIES, amendments.ABSENT_FILES, amendments.DROPPED]
+        )
+    ]
+    assembly.targets(index)  # refuses labels that nothing could be trained on
+    names = classes.ordered(filter(None, index["label"].unique()))
     partial = output.absolute().with_name(f".{output.absolute().name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -48,6 +53,8 @@ def pack(config: Config, output: Path, progress: Progress = quiet) -> dict[str, 
         if len(skipped):
             storage.write_csv(partial / "skipped.csv", skipped)
         _describe(partial, names, lengths)
+        manifest = {"format": shards.FORMAT, "findings": findings.of(index)}
+        storage.write_json(partial / shards.MANIFEST, manifest)
         partial.rename(output)
     except shards.tensorflow().errors.OpError as error:  # what TensorFlow raises for an OSError
         raise PatchjetError(
@@ -135,4 +142,3 @@ def _describe(folder: Path, names: Sequence[str], lengths: dict[str, list[int]])
         supervised_keys=("image", "label"),
         check_data=False,
     )
-    storage.write_json(folder / shards.MANIFEST, {"format": shards.FORMAT})

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from engine import assembly, recipes
-from engine.data.labels import classes
 from engine.errors import UserError, some
 from engine.evaluation.predictions import Decision
 from engine.inputs.kind import Inputs, Judge
@@ -19,6 +18,7 @@ from engine.runs.ensemble import Ensemble
 from engine.training import devices
 from engine.training.scoring import Scorer
 
+_LABELS = {"label_column", "label_columns", "label_folder"}
 NO_VERDICT = (
     "This model was trained on patches, and any large slide has a few that look positive, so it "
     "gives a slide no class unless --verdict names a rule: mean, top or max."
@@ -50,6 +50,8 @@ class Model:
             "image_microns_per_pixel": 0,  # new images may come from another scanner
             "verdict": stored.verdict,
         }
+        if changes.keys() & _LABELS:  # other data may keep its labels elsewhere
+            fresh |= dict.fromkeys(_LABELS, "")
         self.config = trained.replace(**fresh | changes)
         if kind.by_verdict and self.config.verdict == "auto":
             self.config = self.config.replace(verdict=stored.verdict)
@@ -58,7 +60,7 @@ class Model:
         builder = recipes.builder(self.config) if first.own_model else None
         if first.own_model and not builder:
             raise UserError(f"{config_file} has no build_model, which {first.path} needs.")
-        network = assembly.classifier(self.config, kind, self.classes, builder, origins.of(first))
+        network = assembly.classifier(self.config, kind, first.targets, builder, origins.of(first))
         self.scorer = Scorer(network, [weights.read(r.path) for r in self.runs], self.config.views)
 
     def inputs(self, data: str | os.PathLike = "") -> Inputs:
@@ -67,7 +69,7 @@ class Model:
     def _decision(self, decision: Decision, asked: str | None) -> Decision:
         if self.inputs().by_verdict and self.config.verdict != self.stored.verdict:
             decision = replace(decision, threshold=None)  # it was for the other rule
-        positive = classes.positive_of(self.classes, asked) if asked else decision.positive
+        positive = decision.about(asked).positive if asked else decision.positive
         if positive != decision.positive and decision.threshold is not None:
             raise UserError(
                 f"This model's threshold is for the class {decision.positive}, "

@@ -100,6 +100,7 @@ class PlannedRun:
             config = config.replace(data=os.path.abspath(os.path.expanduser(config.data)))
         self.config, self.path = config, Path(config.workdir)
         self.inputs, builder = assembly.inputs(config, data.features), recipes.builder(config)
+        hooks = recipes.hooks(config)
         ancestors = [config.pretrained] if config.pretrained else []
         if ancestors and folder.can_be_parent(parent := Path(config.pretrained)):
             ancestors = [os.path.abspath(parent), *folder.read(parent).ancestors]
@@ -115,13 +116,13 @@ class PlannedRun:
             read_as=like.read_as if like else FORMAT,
             changed=recipes.changed(given),
             settings=vars(config),
+            task=assembly.targets(data.index).task,
+            hooks=hooks.digests(),
             origin=dataclasses.asdict(published) if published else None,
         )
-        model = assembly.classifier(
-            config, self.inputs, holdout.decision.classes, builder, published
-        )
+        model = assembly.classifier(config, self.inputs, self.described.targets, builder, published)
         self.step, self._log = (
-            Step(model, config.part(Learning)),
+            Step(model, config.part(Learning), hooks),
             EpochLog(self.path, config.report),
         )
         neighbours = feeds.SHARD_RUN if files.neighbours(holdout.examples) else 1
@@ -184,6 +185,11 @@ class PlannedRun:
             folder.begin(self.described, self.holdout.examples)
             return
         recipes.resumed(self.config, stored)  # another job may have begun it meanwhile
+        if differing := set(stored.hooks.items()) ^ set(self.described.hooks.items()):
+            raise UserError(
+                f"{self.path} began with another {min(differing)[0]} than {self.config.config} "
+                "has now. Restore it to resume, or choose another --workdir."
+            )
         if stored.read_as == FORMAT:
             folder.require_same_examples(stored, self.holdout.examples, self.described.features)
 
@@ -203,7 +209,7 @@ class PlannedRun:
             earlier = folder.read(Path(source))
             if tuple(earlier.features) != self.described.features:
                 raise UserError(f"--pretrained={source} was trained on other features.")
-            same_classes = tuple(earlier.classes) == self.described.classes
+            same_classes = earlier.targets == self.described.targets
             return weights.read(earlier.path), "" if same_classes else output
         return self.config.part(Start).weights(self.published), output
 
@@ -219,7 +225,8 @@ class PlannedRun:
 
     def judge(self, probabilities: np.ndarray) -> dict[str, Any]:
         by_example = self.holdout.by_example(probabilities, self.holdout.rules[0])
-        return metrics.quick(self.holdout.valid.labels, by_example)
+        pairs = self.holdout.decision.pairs(self.holdout.valid.labels, by_example)
+        return metrics.means([metrics.quick(*pair) for pair in pairs], ["loss", "accuracy", "auc"])
 
     def finish(
         self, record: Record, by_input: np.ndarray, seconds: dict[str, float], progress: Progress

@@ -65,7 +65,7 @@ def _require_no_doubt(
     doubts: list[metadata.Doubt], labels: Labelled, reading: Reading, grouped: bool
 ) -> None:
     """A table that is not understood yields only to labels that are beyond question."""
-    answered = labels.offers or reading.label_folder or reading.label_column
+    answered = labels.offers or reading.label_folder or reading.labels
     plain = labels.level and classes.speak_of_disease(labels.level.distinct)
     for doubt in doubts:
         if doubt.has_groups and not grouped and not reading.group_column:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from engine.data.labels.findings import COLUMN
+
 _IMBALANCE = 4  # the largest class over the smallest
 
 
@@ -38,7 +40,7 @@ def findings(index: pd.DataFrame, skipped: pd.DataFrame) -> Iterator[Finding]:
         advice = "The splits that patchjet makes keep copies together."
         yield Finding(f"Examples that repeat another: {len(repeats):,}.", advice, repeats[shown])
     counts = index["label"].value_counts()
-    if len(counts) > 1 and counts.iloc[0] > _IMBALANCE * counts.iloc[-1]:
+    if COLUMN not in index and len(counts) > 1 and counts.iloc[0] > _IMBALANCE * counts.iloc[-1]:
         (largest, most), *_, (smallest, fewest) = counts.items()
         headline = f"{largest} has {most:,} examples, and {smallest} only {fewest:,}."
         yield Finding(headline, "Judge by AUC and sensitivity, and consider --balance_classes.")

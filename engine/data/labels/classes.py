@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
@@ -39,6 +39,10 @@ def classes_of(labels: pd.Series) -> tuple[str, ...]:
             f"There are {len(names):,} classes ({some(names)}), and the limit is {MAX_CLASSES:,}. "
             "Check --label_column, or the folders."
         )
+    return ordered(names)
+
+
+def ordered(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted(names, key=lambda name: name.zfill(20) if name.isdecimal() else name))
 
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from engine.data.labels import names, splitnames
+from engine.data.labels import findings, names, splitnames
 from engine.data.labels.folders import NONE, Question
 from engine.data.labels.tables import Table, key
-from engine.errors import some
+from engine.errors import UserError, some
 
 IDS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "image_name", "id")
 LABELS = ("label", "class", "diagnosis", "target", "category", "labels")
@@ -51,6 +51,13 @@ class Reading:
     label_folder: str = ""
     group_folder: str = ""
     uncertain: str = "ask"
+    label_columns: str = ""
+    blanks: str = "ask"
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The columns that were chosen for labels."""
+        return findings.listed(self.label_columns, ",") or tuple(filter(None, [self.label_column]))
 
 
 class Labels(NamedTuple):
@@ -80,7 +87,7 @@ def groups_in(table: Table, reading: Reading) -> list[tuple[int, str]]:
         (found, name)
         for name in table.cells
         if (found := rank(name)) is not None
-        and name != key(reading.label_column)
+        and name not in map(key, reading.labels)
         and not (name in ("case", "lesion") and _is_binary(table, name))  # as in case or control
     )
 
@@ -135,7 +142,7 @@ def holds_results(table: Table) -> bool:
 
 
 def may_hold_labels(table: Table, reading: Reading) -> bool:
-    return table.has(reading.label_column) or any(
+    return any(map(table.has, reading.labels)) or any(
         name in LABELS or _LIKELY_LABELS.fullmatch(_squashed(name)) for name in table.cells
     )
 
@@ -161,16 +168,52 @@ def could_be_classes(column: str, values: np.ndarray) -> bool:
 
 
 def labels_in(table: Table, file_column: str, reading: Reading) -> Labels | None:
+    if reading.labels and not all(map(table.has, reading.labels)):
+        return None
+    usual = usual_labels(table, reading)
+    return usual or likely_labels(table, left_over(table, file_column, reading))
+
+
+def usual_labels(table: Table, reading: Reading) -> Labels | None:
+    """The chosen columns, or the one that is named like labels."""
+    if reading.label_columns:
+        return _of_findings(table, reading)
     if chosen := reading.label_column:
-        return of_column(table, key(chosen)) if table.has(chosen) else None
-    return usual_labels(table, "") or likely_labels(table, left_over(table, file_column, reading))
-
-
-def usual_labels(table: Table, chosen: str) -> Labels | None:
-    """The chosen column, or the one that is named like labels."""
-    if chosen:
         return None if chosen == NONE else of_column(table, table.required(chosen))
     return _only(table, [name for name in LABELS if name in table.cells], True)
+
+
+def _of_findings(table: Table, reading: Reading) -> Labels:
+    if not findings.listed(reading.label_columns, ",") or "|" in reading.label_columns:
+        raise UserError("--label_columns takes the columns of findings, with commas between them.")
+    if reading.uncertain == "class":
+        raise UserError(
+            "An uncertain finding is no class. Use --uncertain=skip, positive or negative."
+        )
+    unsure = {"positive": findings.PRESENT, "negative": findings.ABSENT}
+    meanings = {"1": findings.PRESENT, "0": findings.ABSENT}
+    meanings["-1"] = unsure.get(reading.uncertain, findings.UNKNOWN)
+    chosen, cells = list(map(table.required, reading.labels)), []
+    for column in chosen:
+        written = table.cells[column]
+        values = pd.Series(names.each(names.label, written), written.index)
+        for line in values.index[~values.isin(["", *meanings])][:1]:
+            raise table.fault(line, column, f"{written[line]} is not 1, 0, -1 or blank.")
+        if (values == "").any():
+            where = f"The column {table.spelt(column)} of {table.name}"
+            meanings[""] = meaning_of_blanks(reading.blanks, where)
+        cells.append(values.map(meanings).to_numpy(np.int8))
+    chosen += [key(findings.NONE)] * table.has(findings.NONE)  # as a feature it would tell them
+    return Labels(findings.texts(np.stack(cells, 1), reading.labels), tuple(chosen), True)
+
+
+def meaning_of_blanks(answer: str, where: str) -> int:
+    if answer == "ask":
+        raise Question(
+            f"{where} has blanks. If a blank means that a finding is not there, as in CheXpert, "
+            "pass --blanks=absent. If it means that nobody knows, pass --blanks=unknown."
+        )
+    return findings.ABSENT if answer == "absent" else findings.UNKNOWN
 
 
 def likely_labels(table: Table, free: list[str]) -> Labels | None:
@@ -200,7 +243,7 @@ def which_label(table: Table, columns: list[str]) -> Question:
     shown = (f"{table.spelt(name)} ({some(table.cells[name].unique(), 2)})" for name in columns)
     return Question(
         f"Which column of {table.name} is the label? Pass --label_column with one of "
-        f"{some(shown, 20)}."
+        f"{some(shown, 20)}. For several findings, pass --label_columns=A,B."
     )
 
 
@@ -213,8 +256,8 @@ def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarra
         return labels, why
     if joined := sorted(name for name in distinct if _joins(name, distinct)):
         raise Question(
-            f"The {source} joins several labels, as in {joined[0]}, but an example has one class. "
-            "Give each finding a column of 0 and 1, and choose one with --label_column."
+            f"The {source} joins several labels, as in {joined[0]}, which cannot be a class. "
+            "Join findings by |, or give each a column of 0 and 1 and pass --label_columns."
         )
     if uncertain == "ask" and distinct == {"-1", "0", "1"}:
         raise Question(
@@ -230,7 +273,7 @@ def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarra
 
 def _joins(name: str, labels: set[str]) -> bool:
     parts = re.split(r"\s*[;,]\s*", name)
-    return "|" in name or (len(parts) > 1 and set(parts) <= labels)
+    return len(parts) > 1 and set(parts) <= labels
 
 
 def ranked_groups(found: list[tuple[np.ndarray, np.ndarray]], count: int) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """Each image's class, from the one reading that its tables and folders allow."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ def labelled(
         links = []
     elif offers := _offers(links, reading, may_be_last=not levels):
         by_tables = _by_tables(offers, len(layout.splits))
-        settled = reading.label_column or (named and offers[0].labels.usual)
+        settled = reading.labels or (named and offers[0].labels.usual)
         return by_tables if settled or not levels else _weighed(by_tables, layout, levels)
     if len(levels) > 1 or (not levels and not reading.label_folder and _several(layout)):
         raise Question(
@@ -78,10 +79,11 @@ def _offers(links: list[Link], reading: Reading, may_be_last: bool) -> list[Offe
     # What only looks like labels in valid.csv, and not in a train.csv of the same columns, is none.
     doubted = {tuple(k.table.cells) for k in links if not any(k is o.link for o in offers)}
     offers = [o for o in offers if o.labels.usual or tuple(o.link.table.cells) not in doubted]
-    if reading.label_column and not offers:
-        for link in links[:1]:
-            link.table.required(reading.label_column)
-        raise UserError("--label_column was given, but no table matches the images.")
+    if reading.labels and not offers:
+        for link, column in itertools.product(links[:1], reading.labels):
+            link.table.required(column)
+        flag = "--label_columns" if reading.label_columns else "--label_column"
+        raise UserError(f"{flag} was given, but no table matches the images.")
     for link in links if may_be_last and not offers else ():
         left = columns.left_over(link.table, link.column, reading)
         if len(left) > 1 or any(map(columns.is_circumstance, left)):
@@ -95,12 +97,15 @@ def _by_tables(offers: list[Offer], count: int) -> Labelled:
     values, sources = np.full((2, count), "", object)
     taken: list[Offer] = []
     for offer in offers:
-        files, own = offer.link.by_file(offer.labels.values, "label")
-        earlier, first = values[files], (taken or offers)[0]
-        both = (earlier != "") & (own != "")
+        link, first = offer.link, (taken or offers)[0]
         alike = offer.labels.columns == first.labels.columns
+        minor = 2 * link.covered < first.link.covered
+        if minor and not alike and (values[link.files[link.files >= 0]] != "").all():
+            continue  # as a table of boxes, which may have several for an image
+        files, own = link.by_file(offer.labels.values, "label")
+        earlier = values[files]
+        both = (earlier != "") & (own != "")
         if both.any() and not names.same(earlier[both], own[both]).all():
-            minor = 2 * offer.link.covered < first.link.covered
             if not alike and (minor or names.equivalent(earlier, own)):
                 continue
             raise _which_table(first, offer)

@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 
 from engine.data.labels import coverage
-from engine.errors import UserError, some
+from engine.data.labels.strata import Strata
+from engine.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Splitting:
     split_seed: int
 
 
-def assign(index: pd.DataFrame, wanted: Splitting, positive: str = "") -> tuple[np.ndarray, str]:
+def assign(index: pd.DataFrame, wanted: Splitting, strata: Strata) -> tuple[np.ndarray, str]:
     """train, valid or test for each row, and a sentence that says how they were chosen.
 
     The data's own splits are kept. Under cross-validation, only its test split is.
@@ -26,19 +27,15 @@ def assign(index: pd.DataFrame, wanted: Splitting, positive: str = "") -> tuple[
     units = units_of(index)
     split, joined = _given(index["split"], units, wanted)
     pool = split == "train"
-    if absent := _absent(index["label"], pool):
-        raise UserError(f"No training example is of class {some(absent)}. Add some, or remove it.")
+    strata.require_own(index["label"], split)
     made = [name for name in ("valid", "test") if name not in split]
     made = [name for name in made if name == "valid" or wanted.test_fraction]
-    if "valid" not in made:
-        _check_own(index["label"], split == "valid", positive)
     if made:
-        split[pool] = _cut(index[pool], units[pool], made, wanted, positive)
+        split[pool] = _cut(index[pool], units[pool], made, wanted, strata)
     notes = [_manner(index["group"][pool], split[pool], made, wanted)]
     for name in sorted({"valid", *made}, reverse=True):
-        if absent := _absent(index["label"], split == name):
-            title = "validation" if name == "valid" else "the test split"
-            notes.append(f"class {some(absent)} stays in training and is not in {title}")
+        title = "validation" if name == "valid" else "the test split"
+        notes += filter(None, [strata.remark(index["label"], split == name, title)])
     if joined:
         notes.append(f"{joined:,} examples without a split joined their held-out group or copy")
     tested = _leaks(units, split, "test")
@@ -53,10 +50,6 @@ def _leaks(units: np.ndarray, split: np.ndarray, name: str) -> int:
     return int(np.isin(units[split == name], units[split == "train"]).sum())
 
 
-def _absent(labels: pd.Series, rows: np.ndarray) -> list[str]:
-    return sorted(set(labels.unique()) - set(labels[rows].unique()))
-
-
 def _given(own: pd.Series, units: np.ndarray, wanted: Splitting) -> tuple[np.ndarray, int]:
     """The data's own splits, and how many rows without one are held out with their unit."""
     if own.nunique() == 1:  # a lone folder called test or valid is simply the data
@@ -69,20 +62,11 @@ def _given(own: pd.Series, units: np.ndarray, wanted: Splitting) -> tuple[np.nda
     return split, int((split[blank] != "train").sum())
 
 
-def _check_own(labels: pd.Series, valid: np.ndarray, positive: str) -> None:
-    absent = _absent(labels, valid)
-    if positive in absent or labels[valid].nunique() < 2:
-        raise UserError(
-            f"The data's own validation split has no example of class {some(absent)}, so its "
-            "scores would mislead. Move some there, or use --folds=5 to have the split made anew."
-        )
-
-
 def _cut(
-    rows: pd.DataFrame, units: np.ndarray, made: list[str], wanted: Splitting, positive: str
+    rows: pd.DataFrame, units: np.ndarray, made: list[str], wanted: Splitting, strata: Strata
 ) -> np.ndarray:
     """Part 0 is always trained on. Then come validation, or each fold, and last the test split."""
-    labels, names = pd.factorize(rows["label"], sort=True)
+    labels = strata.numbers(rows["label"])
     layout = coverage.Layout(wanted.folds or int("valid" in made), "test" in made)
     if (available := len(np.unique(units))) < layout.filled:
         need = f"--folds={wanted.folds}" if wanted.folds else f"A {' and a '.join(made)} split"
@@ -90,33 +74,14 @@ def _cut(
     rng, parts = np.random.default_rng(wanted.split_seed), np.zeros(len(rows), int)
     if layout.test:
         shares = np.array([1 - wanted.test_fraction, wanted.test_fraction])
-        parts = partition(units, labels, shares, rng) * (layout.valid + 1)
+        parts = strata.partition(units, labels, shares, rng) * (layout.valid + 1)
     if layout.valid and (rest := parts == 0).any():
         shares = np.array([1 - wanted.valid_fraction, wanted.valid_fraction])
         shares = np.full(wanted.folds, 1 / wanted.folds) if wanted.folds else shares
-        parts[rest] = partition(units[rest], labels[rest], shares, rng) + bool(wanted.folds)
-    covering = coverage.covering(parts, units, labels, layout, names.get_indexer([positive])[0])
-    if covering is None:
-        raise _too_few(rows, units, layout, positive)
+        parts[rest] = strata.partition(units[rest], labels[rest], shares, rng) + bool(wanted.folds)
+    covering = strata.mended(parts, units, rows, layout)
     valid = wanted.fold + 1 if wanted.folds else 1
     return np.select([covering > layout.valid, covering == valid], ["test", "valid"], "train")
-
-
-def _too_few(
-    rows: pd.DataFrame, units: np.ndarray, layout: coverage.Layout, positive: str
-) -> UserError:
-    counts = pd.Series(units).groupby(rows["label"].to_numpy()).nunique()
-    scarce = counts[counts < layout.filled]
-    if positive in scarce:
-        scarce = scarce[[positive]]
-    named = counts.nsmallest(2) if scarce.empty else scarce
-    kind = "patients (groups)" if (rows["group"] != "").any() else "distinct examples"
-    remedies = ["Add more of that class", *["lower --folds"] * (layout.valid > 2)]
-    remedies += ["set --test_fraction=0"] * layout.test
-    return UserError(
-        f"Class {some(named.index)} has too few {kind} to hold one out: it has {some(named)}, "
-        f"and each of the split's {layout.filled} parts needs one. {', or '.join(remedies)}."
-    )
 
 
 def _manner(groups: pd.Series, split: np.ndarray, made: list[str], wanted: Splitting) -> str:
@@ -148,43 +113,6 @@ def units_of(index: pd.DataFrame) -> np.ndarray:
     groups = len(units) + pd.factorize(index["group"].iloc[grouped])[0]
     ties = coo_array((np.ones(len(grouped)), (units[grouped], groups)), (groups.max() + 1,) * 2)
     return csgraph.connected_components(ties, directed=False)[1][units]
-
-
-def partition(
-    units: np.ndarray, labels: np.ndarray, shares: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """A part for each row, so that each part gets its share of every class.
-
-    Like seats in a parliament, each unit goes to the part that is furthest below its share.
-    """
-    units = pd.factorize(units)[0]
-    sizes, classes = np.bincount(units), labels.max() + 1
-    target = np.outer(shares, np.maximum(np.bincount(labels), 1))  # [parts, classes]
-    held = np.zeros_like(target)
-    parts = np.zeros(len(units), int)
-
-    members = (
-        np.split(np.argsort(units, kind="stable"), np.cumsum(sizes)[:-1]) if sizes.max() > 1 else []
-    )
-    large = np.flatnonzero(sizes > 1)
-    # Large units first, since small ones can even things out; the noise lets seeds differ.
-    for unit in large[np.argsort(-sizes[large] * rng.lognormal(0, 0.5, len(large)))]:
-        counts = np.bincount(labels[members[unit]], minlength=classes)
-        fullness = (held + counts / 2) / target @ counts / sizes[unit]
-        part = np.lexsort((held.sum(1), fullness * (held @ counts > 0)))[0]
-        parts[members[unit]] = part
-        held[part] += counts
-
-    alone = np.flatnonzero(sizes[units] == 1)
-    for label in range(classes):
-        rows = rng.permutation(alone[labels[alone] == label])
-        seats = held[:, label, None] + np.arange(len(rows))  # [parts, rows]
-        fullness = (seats + 0.5) / target[:, label, None] * (seats > 0)
-        owner = np.repeat(np.arange(len(shares)), len(rows))
-        first_served = np.lexsort((held.sum(1)[owner], -shares[owner], fullness.ravel()))
-        parts[rows] = owner[first_served[: len(rows)]]
-        held[:, label] += np.bincount(parts[rows], minlength=len(shares))
-    return parts
 
 
 def balanced_subset(labels: np.ndarray, most: int, seed: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from engine.data.files import Location
 from engine.data.pixels import arrays, copies, formats
 from engine.data.pixels.depth import brightest, to_uint8
 from engine.data.pixels.problems import MAX_PIXELS as MAX_PIXELS
-from engine.data.pixels.problems import NeedsTiles, Unreadable
+from engine.data.pixels.problems import NO_FILE, NeedsTiles, Unreadable
 from engine.errors import PatchjetError, UserError
 
 MAX_FILE_BYTES = 2**30
@@ -57,7 +57,7 @@ class Decoded(NamedTuple):
 def read_stored(location: Location) -> bytes | np.ndarray:
     """A file's bytes, or an HDF5 row's array."""
     if not location.exists:
-        raise Unreadable("no such file")
+        raise Unreadable(NO_FILE)
     if location.size > MAX_FILE_BYTES or location.id.lower().endswith(SLIDE_SUFFIXES):
         raise NeedsTiles("a whole slide, or a file above 1 GB; train on it with --tiles")
     if location.size == 0:

@@ -1,6 +1,7 @@
 """What can be wrong with one image."""
 
 MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
+NO_FILE = "no such file"
 TOO_LARGE = f"above the limit of {MAX_PIXELS:,} pixels for one image"
 
 

@@ -16,7 +16,7 @@ import xxhash
 
 from engine import host, storage
 from engine.data import files
-from engine.data.labels import splitnames
+from engine.data.labels import findings, splitnames
 from engine.errors import UserError
 
 FORMAT = 1
@@ -78,7 +78,8 @@ def find(data: str, cache_dir: str, download: bool) -> pd.DataFrame:
     folder = (Path(data).expanduser() if name == data else _tfds_folder(name, download)).absolute()
     manifest = folder / MANIFEST
     with _naming_damage(manifest):
-        newer = manifest.exists() and json.loads(manifest.read_text())["format"] > FORMAT
+        about: Any = json.loads(manifest.read_text()) if manifest.exists() else {"format": FORMAT}
+        newer = about["format"] > FORMAT
     if newer:
         raise UserError(f"{folder} was packed by a newer patchjet. Upgrade to read it.")
     listed = files.locations(files.list_files(folder))
@@ -88,6 +89,8 @@ def find(data: str, cache_dir: str, download: bool) -> pd.DataFrame:
             columns = [*files.Location._fields, "label", "group", "split"]
             storage.write_csv(path, pd.DataFrame(_scan(folder), columns=columns))
     index = storage.read_csv(path).assign(label_source="the shards", group_source="the shards")
+    if named := about.get("findings"):
+        index[findings.COLUMN] = "|".join(named)
     return index if index["id"].is_unique else index.assign(id=index["split"] + "/" + index["id"])
 
 

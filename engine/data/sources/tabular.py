@@ -18,7 +18,7 @@ _AN_ID = re.compile(r"(?i:(^|[\W_])id)$|[a-z]I[dD]$")
 
 def labelled(table: Table, reading: Reading) -> pd.DataFrame:
     """Every column that has no other role is a feature."""
-    labels = columns.usual_labels(table, reading.label_column)
+    labels = columns.usual_labels(table, reading)
     if not labels:
         raise UserError(
             f"{table.name} has no column called label. Pass --label_column with one of "
