@@ -1,5 +1,6 @@
 """Every setting of a run. The flags, their help and their checks all come from this one class."""
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -25,7 +26,7 @@ def _setting(default: Any, topic: str, text: str, *choices: Any, most: float = m
 @dataclass(frozen=True)
 class Config:
     config: str = _setting("images", DATA, "NAME, NAME:RECIPE or a Python file.")
-    data: str = _setting("", DATA, "A folder, zip, label table, HDF5 file, shards or tfds:NAME.")
+    data: str = _setting("", DATA, "A folder, zip, table, HDF5 or .npz file, shards or tfds:NAME.")
     workdir: str = _setting("", DATA, "The run folder. The same command resumes it.")
     download: bool = _setting(False, DATA, "Fetch a TFDS data set that is not prepared yet.")
     positive_class: str = _setting("", DATA, "The disease. Read from the class names if empty.")
@@ -54,6 +55,7 @@ class Config:
     channels: int = _setting(3, PIXELS, "Grey or colour.", 1, 3)
     resize: str = _setting("area", PIXELS, "How other sizes are fitted.", "area", "nearest", "none")
     bit_depth: int = _setting(0, PIXELS, "Bits used in 16-bit files; 0 finds them.", most=16)
+    window: str = _setting("", PIXELS, "CENTRE,WIDTH for all DICOM files, as 40,400 for CT.")
     tiles: bool = _setting(False, PIXELS, "Cut each image's tissue into tiles.")
     microns_per_pixel: float = _setting(0.0, PIXELS, "The model's resolution; 0 reads natively.")
     image_microns_per_pixel: float = _setting(0.0, PIXELS, "Resolution of files that state none.")
@@ -178,8 +180,10 @@ def names_in(*topics_or_names: str) -> list[str]:
 def _checked(setting: dataclasses.Field, value: Any) -> Any:
     kind: Any = type(setting.default)
     choices, most = setting.metadata["choices"], setting.metadata["most"]
-    if setting.name.endswith("_folder") and isinstance(value, int):
-        value = str(value)  # a level is a number or a name
+    if setting.name.endswith(("_folder", "_class")) and isinstance(value, numbers.Integral):
+        value = str(int(value))  # a level or a class is a number or a name
+    if setting.name == "window" and value != "":
+        value = _window(value)
     accepted: Any = {str: (str, os.PathLike), int: numbers.Integral, float: numbers.Real}
     if not isinstance(value, accepted.get(kind, kind)):
         raise UserError(f"--{setting.name} must be of type {kind.__name__}, not {value!r}.")
@@ -191,3 +195,12 @@ def _checked(setting: dataclasses.Field, value: Any) -> Any:
         allowed = "0 or more" if most == math.inf else f"between 0 and {most}"
         raise UserError(f"--{setting.name} must be {allowed}, not {value}.")
     return value
+
+
+def _window(value: Any) -> str:
+    """In one spelling, from text or a pair."""
+    with contextlib.suppress(TypeError, ValueError):
+        centre, width = map(float, value.split(",") if isinstance(value, str) else value)
+        if math.isfinite(centre) and 0 < width < math.inf:
+            return f"{centre:.10g},{width:.10g}"
+    raise UserError(f"--window must be CENTRE,WIDTH with a width above 0, not {value}.")

@@ -18,7 +18,7 @@ from engine.data import files, sources
 from engine.data.labels.amendments import Amendments
 from engine.data.labels.columns import NO_LABEL
 from engine.data.labels.folders import NONE, Question
-from engine.data.sources import extras
+from engine.data.sources import extras, memory
 from engine.errors import UserError, some, suggestion
 from engine.runs import folder
 from engine.runs.folder import Run
@@ -83,6 +83,7 @@ def _for_pretrained(settings: dict[str, Any], changes: dict[str, Any]) -> dict[s
         settings = _without(settings, *_OF_ITS_NETWORK, *_OF_ITS_TRAINING * (origin.model == "vit"))
     if folder.can_be_parent(Path(source)):
         earlier = of(folder.read(Path(source)))
+        settings = {"window": earlier.window} | settings
         return settings | {setting: getattr(earlier, setting) for setting in _ARCHITECTURE}
     if origin and origin.model == "vit" and not (ours and "image_size" in settings):
         settings = _enlarged(settings, changes.get("image_size", origin.image_size))
@@ -227,6 +228,18 @@ def _without_needless_questions(hook: Any, config: Config) -> pd.DataFrame:
                 if all(index[role].replace("", None).nunique() > 1 for role in roles):
                     return index
         raise question
+
+
+def with_data(config: Config, data: Any, **roles: Any) -> Config:
+    """Settings that name what Python hands over: `data`, and its label, group and split."""
+    roles = {role: values for role, values in roles.items() if values is not None}
+    if data is None:
+        if roles:
+            raise UserError("labels, groups and splits describe `data`, which was not given.")
+        return config
+    plain: dict[Any, str] = {sources.find_images: memory.IMAGES, sources.find_rows: memory.ROWS}
+    takes = plain.get(getattr(module(config.config), "find", sources.find_images), "")
+    return config.replace(**memory.saved(data, roles, takes, config.data, config.cache_dir))
 
 
 def builder(config: Config) -> Any:

@@ -88,10 +88,10 @@ def test_a_truncated_file_is_refused(tmp_path, kind):
         read(path)
 
 
-def test_dicom_is_reported_with_the_formats_that_work(tmp_path):
-    (tmp_path / "a.dcm").write_bytes(bytes(128) + b"DICM" + bytes(400))
-    with pytest.raises(decode.Unreadable, match=r"TIFF, JPEG, PNG.* work; DICOM"):
-        read(tmp_path / "a.dcm")
+def test_another_format_is_reported_with_those_that_work(tmp_path):
+    (tmp_path / "a.psd").write_bytes(b"8BPS" + bytes(400))
+    with pytest.raises(decode.Unreadable, match=r"DICOM, TIFF, JPEG, PNG.* work"):
+        read(tmp_path / "a.psd")
 
 
 def test_a_fixed_scale_model_never_squashes():

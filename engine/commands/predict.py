@@ -18,7 +18,7 @@ from engine.errors import UserError, some
 _FORMATS = ("table", "kaggle", "kaggle_labels")
 OPTIONS = [
     flags.WORKDIR,
-    Option("data", None, "An image, slide, folder, zip, table, HDF5 file, shards or tfds:NAME."),
+    Option("data", None, "An image, slide, folder, zip, table, HDF5, .npz, shards or tfds:NAME."),
     Option("output", "", "The CSV to write; standard output if empty."),
     Option("format", "table", "kaggle_labels has classes for probabilities.", _FORMATS),
     Option("gallery", "", "An HTML page to write, with pictures of the predictions."),

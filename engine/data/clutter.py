@@ -18,7 +18,7 @@ _SIGNATURES = (  # the files by which a run, a sweep, a baseline or shards are k
     ("runs.csv", "results.csv"),
     ("patchjet.json",),
 )
-_CACHE = r"(?:^|/)patchjet/(?:pixels|unpacked|shards|generated|benchmark|jax|weights)/"
+_CACHE = r"(?:^|/)patchjet/(?:pixels|unpacked|arrays|shards|generated|benchmark|jax|weights)/"
 
 
 def without_outputs(listing: pd.DataFrame) -> pd.DataFrame:

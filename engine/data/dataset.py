@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from engine.data.pixels.problems import NO_FILE
+from engine.data.pixels.problems import NO_FILE, NO_PICTURE
 from engine.data.sources import tabular
 from engine.data.stores import Store
 from engine.errors import UserError, some
@@ -60,7 +60,8 @@ def tolerate(skipped: pd.DataFrame, usable: int, progress: Progress) -> None:
         return
     total = usable + len(skipped)
     causes = some(skipped["id"] + ": " + skipped["problem"], 2)
-    if not usable or len(skipped) > max(10, total / 100):
+    faults = int((~skipped["problem"].str.startswith(NO_PICTURE)).sum())
+    if not usable or faults > max(10, total / 100):
         missing = usable and (skipped["problem"] == NO_FILE).any()
         raise UserError(
             f"{len(skipped):,} of {total:,} files cannot be used, which is too many to leave out. "

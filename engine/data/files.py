@@ -32,9 +32,9 @@ class Location(NamedTuple):
     """Where an example's bytes are. An index has a column for each field."""
 
     id: str
-    kind: str  # file, zip, shard, hdf5 or missing
+    kind: str  # file, zip, shard, hdf5, npy or missing
     file: str
-    offset: int  # member of a zip, byte of a shard, or row of an HDF5 array
+    offset: int  # member of a zip, byte of a shard, or row of an array
     size: int
     stamp: int  # changes when the bytes do
 
@@ -94,11 +94,11 @@ def list_files(path: Path, cache_dir: str = "") -> pd.DataFrame:
     path = path.absolute()
     if path.is_dir():
         listing = clutter.without_outputs(_folder_index(path))
-    elif path.suffix.lower() == ".zip":
+    elif path.suffix.lower() in (".zip", ".npz"):
         listing = clutter.without_outputs(as_index(sorted(_members(path, ""))))
     else:
         listing = as_index([of_file(path, path.name)])
-    zips = locations(named(listing, r"\.zip$"))
+    zips = locations(named(listing, r"\.(?:zip|npz)$"))
     if zips and images_in(listing).empty:  # Kaggle wraps zips in a zip
         found = locations(listing)
         for inner in zips:
@@ -224,7 +224,18 @@ def open_file(location: Location) -> IO[bytes]:
 def read(location: Location) -> bytes | np.ndarray:
     if location.kind == "hdf5":
         return array(location._replace(id=location.file, offset=0), "x")[location.offset]
+    if location.kind == "npy":
+        row = mapped(location._replace(id=location.file, offset=0))[location.offset]
+        return np.atleast_3d(np.array(row, row.dtype.newbyteorder("="), order="C"))
     return read_bytes(location)
+
+
+@functools.lru_cache(maxsize=8)
+def mapped(version: Location) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(version.file, "r")
+    except (OSError, ValueError, EOFError):
+        raise UserError(f"{version.id} is not a whole NumPy array of numbers or text.") from None
 
 
 @functools.lru_cache(maxsize=8)

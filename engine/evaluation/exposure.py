@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
+from engine.data.labels.patients import are_numbered
+
 TRAINED_ON, SHARED_GROUP = "trained_on", "in_trained_groups"
 
 
@@ -14,14 +16,15 @@ class Exposure:
     """Examples are known by hashes of their content, so a new name or folder hides nothing."""
 
     # Under TRAINED_ON, and under each thing that was chosen, such as "the epoch": uint64 hashes.
-    # Under SHARED_GROUP: the names of the groups in training.
+    # Under SHARED_GROUP: the keys of the groups in training.
     seen: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def of(cls, examples: pd.DataFrame, choices: Sequence[str]) -> "Exposure":
         """Of a model trained on the train split, with `choices` made on the valid split."""
         train, valid = (examples[examples["split"] == name] for name in ("train", "valid"))
-        groups = np.array(train["group"][train["group"] != ""].unique(), str)
+        shared = examples["group"].isin(set(train["group"]) - {""}).to_numpy()
+        groups = np.array(pd.unique(_group_keys(examples)[shared]), str)
         chosen = dict.fromkeys(choices, _hashes(valid).ravel())
         return cls({TRAINED_ON: _hashes(train).ravel(), SHARED_GROUP: groups, **chosen})
 
@@ -32,14 +35,24 @@ class Exposure:
 
     def marks(self, examples: pd.DataFrame) -> pd.DataFrame:
         """A row per example, and a column of booleans for each way in which it can be known."""
-        hashes, groups = _hashes(examples), examples["group"].to_numpy(object)[:, None]
+        hashes, groups = _hashes(examples), _group_keys(examples)[:, None]
 
         def known(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
             return pd.Index(values.ravel()).isin(seen).reshape(values.shape).any(1)
 
-        return pd.DataFrame(
+        marks = pd.DataFrame(
             {n: known(groups if n == SHARED_GROUP else hashes, s) for n, s in self.seen.items()}
         )
+        for name in marks.columns.intersection([SHARED_GROUP]):
+            marks[name] = marks[name].groupby(examples["group"].to_numpy()).transform("any")
+        return marks
+
+
+def _group_keys(examples: pd.DataFrame) -> np.ndarray:
+    """Names. A numbered patient has another number in other data, so is known by their pictures."""
+    keys, numbered = examples["group"].to_numpy(object, copy=True), are_numbered(examples["group"])
+    keys[numbered] = [f"#{value:x}" for value in examples["fingerprint"][numbered].tolist()]
+    return keys
 
 
 def _hashes(examples: pd.DataFrame) -> np.ndarray:

@@ -142,7 +142,8 @@ def kaggle(table: pd.DataFrame, decision: Decision, hard: bool) -> pd.DataFrame:
             f"Say whose probability is wanted with --positive_class ({some(decision.classes)}), "
             "or use --format=kaggle_labels."
         )
-    ids = pd.Series([PurePosixPath(name).stem for name in table["id"].tolist()])
+    ids = pd.Series([PurePosixPath(name).name for name in table["id"].tolist()])
+    ids = ids.str.replace(r"(.)\.\d*[^.\d][^.]*$", r"\1", regex=True)  # a UID's end is no extension
     for name in ids[ids.duplicated()]:
         raise UserError(f"Two files are called {name}. Give one folder as --data.")
     column = "prediction" if hard else f"p_{decision.positive}"

@@ -17,6 +17,7 @@ from engine import parallel
 from engine.data import dataset, files, stores
 from engine.data.dataset import Dataset
 from engine.data.files import Location
+from engine.data.labels import patients
 from engine.data.pixels import cache, decode, depth, surveys
 from engine.data.pixels.decode import NeedsTiles, Unreadable
 from engine.data.pixels.slides import Slide, Tiling
@@ -52,7 +53,8 @@ class Pictures(Inputs):
     def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:
         index = dataset.labelled(found, self.source.data)
         seen, store = self.slot().decoded(index, self._surveys, keep or self.by_verdict, progress)
-        return dataset.of(found, pd.DataFrame(seen), store)
+        data = dataset.of(found, pd.DataFrame(seen), store)
+        return replace(data, index=patients.grouped(data.index, self.source.reading, progress))
 
     def slot(self) -> cache.Slot:
         return cache.Slot(self.source.cache_dir, self.source.data, self.form)
@@ -62,6 +64,12 @@ class Pictures(Inputs):
 
     def fit(self, found: pd.DataFrame, fitting: Fitting) -> tuple[Dataset, Settings]:
         data, bits = fitting.load(self), self.form.bit_depth
+        if (
+            self.form.window not in ("", fitting.parent["window"])
+            and not data.index["patient_hash"].any()
+        ):
+            dataset.tolerate(data.skipped, len(data.index), quiet)
+            raise UserError("--window applies to DICOM, and this data has none. See --bit_depth.")
         if not bits and data.index["brightest"].any():
             dataset.tolerate(data.skipped, len(data.index), quiet)
             bits = depth.fitted_depth(data.index["brightest"][fitting.trained_on(data.index)])
@@ -95,16 +103,17 @@ class Pictures(Inputs):
     def score(self, found: pd.DataFrame, judge: Judge) -> tuple[np.ndarray, pd.DataFrame]:
         locations, extents = files.locations(found), {}
         probabilities = np.full((len(found), len(judge.decision.classes)), np.nan)
-        hashes = np.zeros((len(found), 2), np.uint64)
+        hashes = np.zeros((len(found), 3), np.uint64)
         problems = self._score_whole(locations, judge, probabilities, hashes)
         for row in [row for row, problem in problems.items() if isinstance(problem, NeedsTiles)]:
             try:
                 scored, probabilities[row], digest = self.score_tiles(locations[row], judge)
-                hashes[row], extents[row] = (digest, scored.slide.fingerprint), scored.extent()
+                hashes[row] = digest, scored.slide.fingerprint, scored.slide.patient
+                extents[row] = scored.extent()
                 del problems[row]
             except Unreadable as problem:
                 problems[row] = problem
-        facts = pd.DataFrame(hashes, columns=["digest", "fingerprint"])
+        facts = pd.DataFrame(hashes, columns=["digest", "fingerprint", "patient_hash"])
         facts = facts.join(pd.DataFrame.from_dict(extents, "index"))
         return probabilities, facts.assign(problem=[str(problems.get(n, "")) for n in facts.index])
 
@@ -116,9 +125,11 @@ class Pictures(Inputs):
 
         def pixels() -> Iterator[np.ndarray]:
             done, work = 0, functools.partial(decode.decode, form=self.form)
-            for batch in parallel.in_threads(work, parallel.chunks(found, self.form.chunk)):
+            spread = parallel.in_processes if decode.needs_processes(found) else parallel.in_threads
+            for batch in spread(work, parallel.chunks(found, self.form.chunk)):
                 problems.update({done + row: problem for row, problem in batch.problems.items()})
-                hashes[done : done + len(batch.digests)].T[:] = batch.digests, batch.fingerprints
+                own = batch.digests, batch.fingerprints, batch.patients
+                hashes[done : done + len(batch.digests)].T[:] = own
                 done += len(batch.digests)
                 judge.progress(Advance("predicting", done, len(found)))
                 lost = list(batch.problems)

@@ -11,7 +11,7 @@ import xxhash
 
 from engine import assembly, recipes, storage
 from engine.data import dataset, files
-from engine.data.labels import amendments
+from engine.data.labels import amendments, patients
 from engine.errors import UserError, some
 from engine.evaluation import metrics
 from engine.evaluation.exposure import Exposure
@@ -112,7 +112,7 @@ def _evaluated(model: Model, data: str, split: str, progress: Progress) -> Evalu
         own = run.examples()
         wanted = own["id"][own["split"] == split]
         files.require_all(wanted, own_ids, source)
-        rows = files.among(own_ids, wanted)
+        rows, found = files.among(own_ids, wanted), patients.as_in_run(found, own_ids, own)
         alike.setdefault(rows.tobytes(), ([], found[rows].assign(split=split)))[0].append(number)
     method = model.runs[0].split_method if split == "valid" else f"the run's {split} split"
     return _scored(model, list(alike.values()), split, method, progress)
@@ -168,7 +168,7 @@ def _scored(
         dataset.tolerate(lost[-1], int(usable.sum()), progress)
         if np.isnan(probabilities[usable]).any():
             raise UserError(NO_VERDICT)
-        kept.append(examples[usable])
+        kept.append(patients.grouped(examples[usable], model.inputs().source.reading, progress))
         exposure = Exposure()
         for number in members:
             exposure |= model.runs[number].exposure(model.stored.choices)

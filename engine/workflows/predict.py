@@ -104,5 +104,7 @@ class Model:
             raise UserError(f"{some(found['id'])} {facts['problem'][0]}.")
         if (np.isnan(probabilities[:, 0]) & (facts["problem"] == "")).any():
             progress(Note(NO_VERDICT))
-        unsaid = ["digest", "fingerprint"] + ["problem"] * bool((facts["problem"] == "").all())
-        return self.decision.table(found[["id"]], probabilities).join(facts.drop(columns=unsaid))
+        unsaid = ["digest", "fingerprint", "patient_hash"]
+        unsaid += ["problem"] * bool((facts["problem"] == "").all())
+        facts = facts.drop(columns=unsaid, errors="ignore")
+        return self.decision.table(found[["id"]], probabilities).join(facts)

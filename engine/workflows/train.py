@@ -45,10 +45,23 @@ class FinishedRun(Run):
         return recipes.of(self)
 
 
-def train(config: Config, progress: Progress = quiet) -> FinishedRun:
-    """Trains, or resumes, the run in `config.workdir`. A finished run is left as it is."""
+def train(
+    config: Config,
+    progress: Progress = quiet,
+    *,
+    data: Any = None,
+    labels: Any = None,
+    groups: Any = None,
+    splits: Any = None,
+) -> FinishedRun:
+    """Trains, or resumes, the run in `config.workdir`. A finished run is left as it is.
+
+    `data` is an array, a list of images or paths, or a DataFrame, in place of `config.data`.
+    `labels`, `groups` and `splits` have a value for each example, or name a DataFrame's column.
+    """
     if not config.workdir:
         raise UserError("Say where the run should go with --workdir.")
+    config = recipes.with_data(config, data, label=labels, group=groups, split=splits)
     cluster.join(config.coordinator, config.num_processes, config.process_id)
     devices.prepare()
     begun = folder.begun(Path(config.workdir))  # before the leader can begin it

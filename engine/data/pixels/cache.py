@@ -25,7 +25,7 @@ from engine.data.pixels.surveys import Survey
 from engine.errors import PatchjetError
 from engine.progress import Advance, Progress
 
-_VERSION = 4  # of how files are read and what is kept of them
+_VERSION = 5  # of how files are read and what is kept of them
 Surveyor = Callable[[list[Location], Path | None], Iterator[Survey]]  # may write pixels to a file
 
 

@@ -23,14 +23,14 @@ _ERROR_SHARE = 0.3  # of the image's own detail
 def fingerprint(image: np.ndarray) -> int:
     """A hash of [H, W, 1 or 3] that its flips and turns share, since they only reverse or swap
     its row and column sums."""
-    if image.shape[2] == 1:
-        image = image.repeat(3, axis=2)
     if image.dtype == np.uint8:  # five times as fast as NumPy
         rows = cv2.reduce(image.reshape(len(image), -1), 1, cv2.REDUCE_SUM, None, cv2.CV_32S)
         by_colour = cv2.reduce(image, 0, cv2.REDUCE_SUM, None, cv2.CV_32S)[0]
     else:  # floats are summed as their bits, since rounding depends on the order
         exact = image.astype(np.float32).view(np.int32) if image.dtype.kind == "f" else image
         rows, by_colour = exact.sum((1, 2), np.int64), exact.sum(0, np.int64)
+    if image.shape[2] == 1:  # as if it were read in colour
+        rows, by_colour = 3 * rows, by_colour.reshape(-1, 1).repeat(3, axis=1)
     columns, colours = by_colour.dot(_ONES), np.ones(len(by_colour), np.int32).dot(by_colour)
     lines = sorted([min(sums.tobytes(), sums[::-1].tobytes()) for sums in (rows, columns)])
     return xxhash.xxh3_64_intdigest(b"".join(lines) + colours.tobytes())

@@ -1,5 +1,6 @@
 """The one way from a file to a model's uint8 pixels, for training and prediction alike."""
 
+import contextlib
 import errno
 import math
 from collections.abc import Sequence
@@ -14,11 +15,13 @@ from engine.data import files
 from engine.data.files import Location
 from engine.data.pixels import arrays, copies, formats
 from engine.data.pixels.depth import brightest, to_uint8
+from engine.data.pixels.picture import Picture
 from engine.data.pixels.problems import MAX_PIXELS as MAX_PIXELS
 from engine.data.pixels.problems import NO_FILE, NeedsTiles, Unreadable
 from engine.errors import PatchjetError, UserError
 
 MAX_FILE_BYTES = 2**30
+_MANY_DICOM = 2_000  # below this, threads finish before processes have started
 SLIDE_SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".vmu", ".bif", ".svslide", ".czi")
 # These are about the file. Any other error of the system is about the machine or its network.
 _LASTING = (
@@ -33,6 +36,7 @@ class PixelFormat:
     channels: int
     resize: str
     bit_depth: int
+    window: str = ""  # CENTRE,WIDTH for DICOM
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -51,6 +55,7 @@ class Decoded(NamedTuple):
     brightest: np.ndarray  # float32 [N], 0 for 8-bit images
     lossy: np.ndarray  # bool [N], whether the file is a JPEG
     sizes: np.ndarray  # int32 [N, 2], height and width in the file
+    patients: np.ndarray  # uint64 [N], as in `Picture`
     problems: dict[int, Unreadable]
 
 
@@ -72,13 +77,27 @@ def read_stored(location: Location) -> bytes | np.ndarray:
         ) from None
 
 
+def read(location: Location, window: str = "") -> Picture:
+    stored = read_stored(location)
+    if isinstance(stored, np.ndarray):
+        return Picture(stored, stored)
+    if formats.is_dicom(stored):
+        return _dicom().read(stored, window)
+    image = formats.read(stored)
+    return Picture(image, image, formats.is_jpeg(stored))
+
+
 def read_raw(location: Location) -> np.ndarray:
-    """[H, W, 3] at the file's own size and depth. A grey HDF5 row has one channel."""
-    return _raw(read_stored(location))
+    """[H, W, 1 or 3] at the file's own size and depth. DICOM has the 8 bits of a viewer."""
+    return read(location).pixels
 
 
-def _raw(stored: bytes | np.ndarray) -> np.ndarray:
-    return formats.read(stored) if isinstance(stored, bytes) else stored
+def _dicom() -> Any:
+    try:
+        from engine.data.pixels import dicom
+    except ModuleNotFoundError:
+        raise UserError("DICOM files need pydicom: pip install pydicom imagecodecs.") from None
+    return dicom
 
 
 def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
@@ -86,8 +105,8 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
     if image.shape == form.shape:
         return image
     height, width, channels = image.shape
-    if channels != form.channels:
-        image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY if channels == 3 else cv2.COLOR_GRAY2RGB)
+    if channels > form.channels:
+        image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     if (height, width) != form.shape[:2]:
         if form.resize == "none":
             problem = NeedsTiles if min(height, width) >= 2 * form.image_size else Unreadable
@@ -98,11 +117,13 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
         smooth = cv2.INTER_AREA if max(height, width) > form.image_size else cv2.INTER_LINEAR
         method = cv2.INTER_NEAREST_EXACT if form.resize == "nearest" else smooth
         image = cv2.resize(image, form.shape[:2], interpolation=method)
+    if channels < form.channels:
+        image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
     return image.reshape(form.shape)
 
 
 def picture(location: Location, form: PixelFormat, provisional: bool = False) -> np.ndarray:
-    return _for_model(read_raw(location), form, provisional)
+    return _for_model(read(location, form.window).pixels, form, provisional)
 
 
 def _for_model(image: np.ndarray, form: PixelFormat, provisional: bool = False) -> np.ndarray:
@@ -115,19 +136,27 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
     pixels = np.empty((len(batch), *form.shape), np.uint8)
     fingerprints, levels = np.zeros(len(batch), np.uint64), np.zeros(len(batch), np.float32)
     lossy, sizes = np.zeros(len(batch), bool), np.zeros((len(batch), 2), np.int32)
-    problems = {}
+    patients, problems = np.zeros(len(batch), np.uint64), {}
     files.read_ahead(batch)
     for row, location in enumerate(batch):
         try:
-            stored = read_stored(location)
-            image = _raw(stored)
-            lossy[row], sizes[row] = formats.is_jpeg(stored), image.shape[:2]
+            image, stored, lossy[row], patient = read(location, form.window)
+            sizes[row] = image.shape[:2]
             pixels[row] = _for_model(image, form, provisional)
-            fingerprints[row], levels[row] = copies.fingerprint(image), brightest(image)
+            fingerprints[row], levels[row] = copies.fingerprint(stored), brightest(image)
+            patients[row] = patient
         except Unreadable as problem:
             pixels[row] = 0
             problems[row] = problem.with_traceback(None)  # which would keep the image alive
-    return Decoded(pixels, digests_of(pixels), fingerprints, levels, lossy, sizes, problems)
+    digests = digests_of(pixels)
+    return Decoded(pixels, digests, fingerprints, levels, lossy, sizes, patients, problems)
+
+
+def needs_processes(found: Sequence[Location]) -> bool:
+    """Whether these are many DICOM files, whose headers are parsed under Python's lock."""
+    with contextlib.suppress(Unreadable):
+        return len(found) >= _MANY_DICOM and formats.is_dicom(read_stored(found[len(found) // 2]))
+    return False
 
 
 def from_python(images: Any, form: PixelFormat) -> np.ndarray:

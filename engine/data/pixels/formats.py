@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.data.pixels.problems import TOO_LARGE, NeedsTiles, Unreadable
 
-_FORMATS = "TIFF, JPEG, PNG, BMP, GIF and WebP work; DICOM and PSD do not"
+_FORMATS = "DICOM, TIFF, JPEG, PNG, BMP, GIF and WebP work"
 _FILLERS = (128, 64, 65)  # the grey of a JPEG's missing blocks; darker in CMYK
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
 _STRIP_START, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANES, _TYPE = 273, 274, 277, 279, 284, 339
@@ -24,6 +24,12 @@ def read(encoded: bytes) -> np.ndarray:
     if is_jpeg(encoded) and _is_cut_short(encoded, image):
         raise Unreadable("damaged: the JPEG is cut short")
     return image
+
+
+def is_dicom(stored: object) -> bool:
+    """By the mark after its preamble, or in an old file without one, by the first tag's group."""
+    starts = (b"\x02\0\0\0", b"\x02\0\x01\0", b"\x08\0", b"\0\x08\0")
+    return isinstance(stored, bytes) and (stored[128:132] == b"DICM" or stored.startswith(starts))
 
 
 def is_jpeg(stored: object) -> bool:

@@ -3,6 +3,7 @@
 MAX_PIXELS = 2**30  # OpenCV's own limit, which it checks before it allocates
 NO_FILE = "no such file"
 TOO_LARGE = f"above the limit of {MAX_PIXELS:,} pixels for one image"
+NO_PICTURE = "not one picture"  # begins the problem of a sound file that is something else
 
 
 class Unreadable(Exception):

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import cv2
@@ -17,6 +17,7 @@ from engine import parallel
 from engine.data import files
 from engine.data.files import Location
 from engine.data.pixels import decode, depth
+from engine.data.pixels.picture import NOT_DICOM
 from engine.data.pixels.problems import MAX_PIXELS, Unreadable
 
 THUMBNAIL_SIDE = 2048
@@ -40,6 +41,7 @@ class Pyramid:
     bit_depth: int = 0  # if it is known without a survey
     origin: tuple[int, int] = (0, 0)  # x and y of the scanned area
     is_ome: bool = False
+    patient: int = NOT_DICOM
 
     def level(self, shrink: float) -> int:
         """The smallest level that is sharp enough."""
@@ -85,13 +87,14 @@ def _bits_for(brightest: float) -> int:
     return max(8, 2 * math.ceil(int(brightest).bit_length() / 2))
 
 
-def open_pyramid(location: Location, cache_dir: str) -> Pyramid:
+def open_pyramid(location: Location, cache_dir: str, window: str = "") -> Pyramid:
     with _opened(location, cache_dir) as (slide, tiff, microns):
         if slide:
             return _from_openslide(slide, microns)
         if tiff and (tiff.pages.first.is_tiled or _is_large(tiff)):
             return _from_tiff(tiff, microns)
-    return _from_image(decode.read_raw(location), microns)
+    whole = decode.read(location, window)
+    return replace(_from_image(whole.pixels, microns), patient=whole.patient)
 
 
 def stated_resolution(location: Location, cache_dir: str) -> float:

@@ -62,9 +62,9 @@ class Slide:
 
     def __init__(self, location: Location, tiling: Tiling) -> None:
         self._form, self._skip_edges = tiling.pixels, tiling.skip_edges
-        self._pyramid = pyramids.open_pyramid(location, tiling.cache_dir)
+        self._pyramid = pyramids.open_pyramid(location, tiling.cache_dir, self._form.window)
         self.width, self.height = self._pyramid.width, self._pyramid.height
-        self.origin = self._pyramid.origin
+        self.origin, self.patient = self._pyramid.origin, self._pyramid.patient
         self.microns_per_pixel = self._pyramid.microns_per_pixel or tiling.image_microns_per_pixel
         zoom, size = _zoom(self.microns_per_pixel, tiling), self._form.image_size
         self._stride = tiling.stride or tiling.labelled_centre or size

@@ -16,8 +16,8 @@ from engine.data.pixels import copies, decode, slides
 
 _PROCESSES_FROM = 30_000  # images; below this, threads finish before processes have started
 _HASHES = ("digest", "fingerprint")
-# By file: digest, fingerprint, brightest, height, width, the `count` of inputs that it gave, its
-# problem or "", and to find copies by, whether it is `lossy` and a uint8 [8, 8] thumbnail.
+# By file: digest, fingerprint, patient_hash, brightest, height, width, the `count` of inputs that
+# it gave, its problem or "", and to find copies by, whether it is `lossy` and an [8, 8] thumbnail.
 Survey = dict[str, np.ndarray]
 
 
@@ -25,7 +25,8 @@ def of_images(
     found: list[Location], form: decode.PixelFormat, pixels: Path | None
 ) -> Iterator[Survey]:
     jobs = [(at, found[at : at + form.chunk]) for at in range(0, len(found), form.chunk)]
-    spread = parallel.in_processes if len(found) >= _PROCESSES_FROM else parallel.in_threads
+    many = len(found) >= _PROCESSES_FROM or decode.needs_processes(found)
+    spread = parallel.in_processes if many else parallel.in_threads
     return spread(functools.partial(_of_chunk, form, pixels), jobs)
 
 
@@ -41,6 +42,7 @@ def _of_chunk(form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Any
     survey = dict(zip(_HASHES, (batch.digests, batch.fingerprints), strict=True))
     survey |= {"height": batch.sizes[:, 0], "width": batch.sizes[:, 1], "lossy": batch.lossy}
     survey |= {"brightest": batch.brightest, "thumbnail": copies.thumbnails(batch.pixels)}
+    survey |= {"patient_hash": batch.patients}
     problems = np.array([str(batch.problems.get(row, "")) for row in range(len(found))], object)
     return survey | {"count": np.ones(len(found), int), "problem": problems}
 
@@ -55,18 +57,22 @@ def _cut_tiles(location: Location, tiling: slides.Tiling, cached: IO[bytes]) -> 
     digest, start = xxhash.xxh3_64(), cached.tell()
     # Not lossy, so slides are copies only if their pixels are equal.
     seen: dict[str, Any] = {"problem": "", "lossy": False, "brightest": 0.0}
-    seen |= dict.fromkeys((*_HASHES, "height", "width", "count"), 0)
+    seen |= dict.fromkeys((*_HASHES, "patient_hash", "height", "width", "count"), 0)
     try:
         slide = slides.Slide(location, tiling)
         for tiles in slide.tiles():
             cached.write(tiles.data)
             digest.update(tiles.data)
         seen |= {n: getattr(slide, n) for n in ("fingerprint", "brightest", "height", "width")}
-        seen |= {"digest": digest.intdigest(), "count": len(slide.cells)}
+        seen |= {
+            "digest": digest.intdigest(),
+            "count": len(slide.cells),
+            "patient_hash": slide.patient,
+        }
     except decode.Unreadable as problem:
         cached.truncate(cached.seek(start))
         seen["problem"] = str(problem)
-    types = {"problem": object, **dict.fromkeys(_HASHES, np.uint64)}
+    types = {"problem": object, **dict.fromkeys((*_HASHES, "patient_hash"), np.uint64)}
     survey = {name: np.array([value], types.get(name)) for name, value in seen.items()}
     return survey | {"thumbnail": np.zeros((1, 8, 8), np.uint8)}
 

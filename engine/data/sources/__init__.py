@@ -13,7 +13,7 @@ from engine.data.labels.columns import Reading
 from engine.data.labels.folders import Layout
 from engine.data.labels.linking import Linker
 from engine.data.labels.metadata import CANDIDATES, no_match
-from engine.data.sources import extras, hdf5, shards, tabular
+from engine.data.sources import extras, hdf5, npy, shards, tabular
 from engine.errors import UserError
 
 _OUTSIDE = r"/|\.\./"
@@ -96,8 +96,11 @@ class Source:
         arrays = found[found["id"] == path.name] if single else files.named(found, hdf5.IMAGES)
         if len(arrays):
             return hdf5.find(found, arrays, self.cache_dir), None, []
+        if images.empty and len(files.named(found, npy.IMAGES)):
+            return npy.find(found, self.cache_dir), None, []
         if images.empty:
-            raise UserError(f"{path} holds no images. Check --data.")
+            hint = " An .npz needs `images` or `train_images`." * (path.suffix == ".npz")
+            raise UserError(f"{path} holds no images. Check --data.{hint}")
         return images, None, others
 
 

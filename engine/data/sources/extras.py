@@ -40,7 +40,7 @@ def _masks(paths: list[str]) -> list[int]:
     suspects, partners = defaultdict(list), set()
     for position, path in enumerate(paths):
         folder, _, name = path[wrapper:].lower().rpartition("/")
-        stem = name.rpartition(".")[0]
+        stem = name.rpartition(".")[0] or name
         plain = _MASK_FILE.sub("", stem)
         in_masks = bool(_MASK_FOLDER.search(folder))
         if in_masks or plain != stem:
