@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 import engine
 from engine import recipes
 from engine.data import files
+from engine.data.labels import findings
 from engine.data.pixels import decode
 from engine.progress import EpochEnded
 
@@ -63,6 +64,13 @@ def test_several_columns_of_labels_are_findings(tmp_path):
     assert index["label"][:3].tolist() == ["No Finding", "0|2", "1"]
     named = found(data=PIXELS, label=pd.DataFrame(labels, columns=["Edema", "Mass", "Nodule"]))
     assert named["label"][:3].tolist() == ["No Finding", "Edema|Nodule", "Mass"]
+    apart = labels * [1, 1, 0]
+    assert findings.of(found(medmnist(tmp_path / "b.npz", labels=apart))) == ("0", "1", "2")
+    assert findings.of(found(data=PIXELS, label=apart)) == ("0", "1", "2")
+    rows = found(config="table", data=PIXELS[:, 0, 0], label=apart)
+    assert findings.of(rows) == ("0", "1", "2") and len(rows.filter(like="feature:").columns) == 3
+    one_hot = found(data=PIXELS, label=np.eye(2)[LABELS])
+    assert not findings.of(one_hot) and one_hot["label"].astype(int).tolist() == list(LABELS)
 
 
 @pytest.mark.parametrize(

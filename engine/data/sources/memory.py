@@ -37,7 +37,8 @@ def saved(data: Any, roles: Roles, takes: str, root: str, cache_dir: str) -> dic
     elif takes == ROWS:
         raise UserError("This config takes rows of numbers. For images, use configure('images').")
     else:
-        return {"data": _saved_images(data, roles, cache_dir)}
+        images, named = _saved_images(data, roles, cache_dir), npy.findings_of(roles["label"])
+        return {"data": images} | ({"label_columns": ",".join(named)} if named else {})
     paths = {} if takes == ROWS else _whole_paths(table, root)
     if takes == IMAGES and not paths:
         raise UserError(
@@ -46,7 +47,8 @@ def saved(data: Any, roles: Roles, takes: str, root: str, cache_dir: str) -> dic
         )
     table, columns = _with_roles(table.assign(**paths), roles)
     folder = _written({"table.csv": storage.as_text(table).to_csv(index=False).encode()}, cache_dir)
-    return {"data": str(folder / "table.csv")} | (columns if isinstance(data, pd.DataFrame) else {})
+    needed = isinstance(data, pd.DataFrame) or "label_columns" in columns
+    return {"data": str(folder / "table.csv")} | (columns if needed else {})
 
 
 def _with_roles(table: pd.DataFrame, roles: Roles) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -55,12 +57,16 @@ def _with_roles(table: pd.DataFrame, roles: Roles) -> tuple[pd.DataFrame, dict[s
         if isinstance(values, str):
             if values not in table:
                 raise UserError(f"There is no column {values} among {some(table.columns, 20)}.")
+            columns[f"{role}_column"] = values
+            continue
+        texts, given = npy.described(role, values, len(table)), pd.DataFrame(values)
+        if hasattr(values, "iloc"):  # or a column of labels would stay among the features
+            table = table.drop(columns=given.columns, errors="ignore")
+        if named := npy.findings_of(given):
+            table = table.join(pd.DataFrame(given.to_numpy(int), columns=named))
+            columns["label_columns"] = ",".join(named)
         else:
-            texts = npy.described(role, values, len(table))
-            # Or a column that is given as the labels would stay among the features.
-            given = pd.DataFrame(values).columns if hasattr(values, "iloc") else []
-            table = table.drop(columns=given, errors="ignore").assign(**{role: texts})
-        columns[f"{role}_column"] = values if isinstance(values, str) else role
+            table, columns[f"{role}_column"] = table.assign(**{role: texts}), role
     return table, columns
 
 

@@ -26,7 +26,7 @@ def find(listing: pd.DataFrame, cache_dir: str) -> pd.DataFrame:
     def local(name: str) -> files.Location:
         return files.of_file(files.local_path(by_id[name], cache_dir), name)._replace(kind="npy")
 
-    parts = []
+    parts, named = [], set[tuple[str, ...]]()
     for name in found:
         stored, start = local(name), name[: -len("images.npy")]
         images, prefix = files.mapped(stored), start.rpartition("/")[2]
@@ -35,11 +35,10 @@ def find(listing: pd.DataFrame, cache_dir: str) -> pd.DataFrame:
                 f"{name} holds {images.dtype} {list(images.shape)}, not numbers [N, H, W] or "
                 "[N, H, W, 1 or 3]. Volumes cannot be used."
             )
-        beside = {
-            role: described(role, files.mapped(local(f"{start}{role}s.npy")), len(images))
-            for role in ("label", "group", "split")
-            if f"{start}{role}s.npy" in by_id
-        }
+        paths = {role: f"{start}{role}s.npy" for role in ("label", "group", "split")}
+        given = {role: files.mapped(local(path)) for role, path in paths.items() if path in by_id}
+        beside = {role: described(role, values, len(images)) for role, values in given.items()}
+        named.add(findings_of(given.get("label", ())))
         texts = {"label": "", "group": "", "split": _split(prefix)} | beside
         columns = stored._replace(size=images[:1].nbytes)._asdict() | texts
         columns["offset"] = np.arange(len(images))
@@ -47,6 +46,8 @@ def find(listing: pd.DataFrame, cache_dir: str) -> pd.DataFrame:
         parts.append(pd.DataFrame(columns))
     index = pd.concat(parts, ignore_index=True)
     index["label"] = names.merged(index["label"].to_numpy(object))
+    if most := max(named, key=len):
+        index[findings.COLUMN] = "|".join(most)
     return index.assign(label_source="the arrays", group_source="the arrays")
 
 
@@ -65,6 +66,13 @@ def described(role: str, values: Any, count: int) -> np.ndarray:
     for odd in cells[(texts == "") & (cells != "")][:1] if role == "split" else ():
         raise UserError(f"The split {odd} is not train, valid or test.")
     return texts
+
+
+def findings_of(labels: Any) -> tuple[str, ...]:
+    """The names of several columns, unless each row has just one of them, as classes do."""
+    table = pd.DataFrame(labels)
+    several = table.shape[1] > 1 and (table.sum(axis=1) != 1).any()
+    return tuple(map(str, table.columns)) if several else ()
 
 
 def _split(name: str) -> str:
