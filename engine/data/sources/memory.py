@@ -11,6 +11,7 @@ import pandas as pd
 import xxhash
 
 from engine import host, storage
+from engine.data.labels import tables
 from engine.data.pixels import arrays
 from engine.data.pixels.problems import Unreadable
 from engine.data.sources import npy
@@ -46,6 +47,8 @@ def saved(data: Any, roles: Roles, takes: str, root: str, cache_dir: str) -> dic
             "`data`. For rows of numbers, use configure('table')."
         )
     table, columns = _with_roles(table.assign(**paths), roles)
+    if "id" not in map(tables.key, table.columns):  # or numbers as names would seem no header
+        table = table.assign(id=table.index)
     folder = _written({"table.csv": storage.as_text(table).to_csv(index=False).encode()}, cache_dir)
     needed = isinstance(data, pd.DataFrame) or "label_columns" in columns
     return {"data": str(folder / "table.csv")} | (columns if needed else {})
