@@ -94,6 +94,12 @@ def test_a_joined_column_is_findings_whatever_its_spelling_and_boxes(tmp_path):
     assert assembly.targets(index).classes == ("Edema", "Hernia", "Mass")
 
 
+def test_a_tables_row_with_a_blank_for_no_finding_keeps_its_features(tmp_path):
+    (tmp_path / "t.csv").write_text("u,No Finding,label\n1,0,A|B\n2,1,\n")
+    index = recipes.find(Config(config="table", data=tmp_path, blanks="absent"))
+    assert index.filter(like="feature:").to_numpy().tolist() == [[1], [2]]
+
+
 def test_classes_are_renamed_merged_and_dropped_at_once(tmp_path):
     index = found(tmp_path, "file,label / a,w / b,x / c,y / d,z", classes="w=x,X=w,y=w,z=")
     assert index["label"].tolist() == ["x", "w", "w", ""] and "--classes" in index["left_out"][3]

@@ -9,7 +9,7 @@ import pandas as pd
 
 from engine.data import files
 from engine.data.labels import classes, columns, findings, names
-from engine.data.labels.findings import ABSENT, PRESENT, UNKNOWN
+from engine.data.labels.findings import PRESENT, UNKNOWN
 from engine.errors import UserError, some
 
 DROPPED, ABSENT_FILES = "classes dropped by --classes", "rows without a file (--skip_missing)"
@@ -19,7 +19,6 @@ _RENAMING = r"([^=]+)=([^=,|]*)(?:,|$)"
 @dataclass(frozen=True)
 class Amendments:
     label_columns: str
-    blanks: str
     classes: str
     skip_missing: bool
 
@@ -47,11 +46,6 @@ class Amendments:
         return classes.ordered(findings.mentioned(index["label"])) if joined else ()
 
     def _as_findings(self, index: pd.DataFrame, own: Sequence[str], strict: bool) -> pd.DataFrame:
-        blank = index["left_out"] == columns.BLANK
-        if blank.any() and not self.label_columns:
-            where = f"The {index['label_source'][blank].iloc[0]}"
-            if columns.meaning_of_blanks(self.blanks, where) == ABSENT:
-                index = _relabelled(index, index["label"].mask(blank, findings.NONE), "")
         cells, renaming = findings.cells(index["label"], own), self._renaming(own, strict)
         kept = findings.listed("|".join(renaming.values()))
         if not kept:

@@ -57,7 +57,7 @@ def annotated(
     lost = (_missing(offer, reading) for offer in labels.offers)
     index = pd.concat([index, *lost], ignore_index=True)
     source = labels.offers[0].source if labels.offers else ""
-    index["label"], index["left_out"] = columns.settled(index, reading.uncertain, source)
+    index["label"], index["left_out"] = columns.settled(index, reading, source)
     return index[(index.index < len(images)) | (index["label"] != "")].drop_duplicates("id")
 
 

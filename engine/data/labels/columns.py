@@ -201,13 +201,12 @@ def _of_findings(table: Table, reading: Reading) -> Labels:
             raise table.fault(line, column, f"{written[line]} is not 1, 0, -1 or blank.")
         if (values == "").any():
             where = f"The column {table.spelt(column)} of {table.name}"
-            meanings[""] = meaning_of_blanks(reading.blanks, where)
+            meanings[""] = _meaning_of_blanks(reading.blanks, where)
         cells.append(values.map(meanings).to_numpy(np.int8))
-    chosen += [key(findings.NONE)] * table.has(findings.NONE)  # as a feature it would tell them
     return Labels(findings.texts(np.stack(cells, 1), reading.labels), tuple(chosen), True)
 
 
-def meaning_of_blanks(answer: str, where: str) -> int:
+def _meaning_of_blanks(answer: str, where: str) -> int:
     if answer == "ask":
         raise Question(
             f"{where} has blanks. If a blank means that a finding is not there, as in CheXpert, "
@@ -247,7 +246,7 @@ def which_label(table: Table, columns: list[str]) -> Question:
     )
 
 
-def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarray, np.ndarray]:
+def settled(index: pd.DataFrame, reading: Reading, source: str) -> tuple[np.ndarray, np.ndarray]:
     """The labels as classes, and why each blank one is left out. A table is their `source`."""
     labels = names.merged(index["label"].to_numpy(object))
     distinct, why = set(pd.unique(labels)) - {""}, np.full(len(labels), "", object)
@@ -259,12 +258,15 @@ def settled(index: pd.DataFrame, uncertain: str, source: str) -> tuple[np.ndarra
             f"The {source} joins several labels, as in {joined[0]}, which cannot be a class. "
             "Join findings by |, or give each a column of 0 and 1 and pass --label_columns."
         )
-    if uncertain == "ask" and distinct == {"-1", "0", "1"}:
+    blanks = not reading.label_columns and BLANK in why and any("|" in name for name in distinct)
+    if blanks and _meaning_of_blanks(reading.blanks, f"The {source}") == findings.ABSENT:
+        return np.where(why == BLANK, findings.NONE, labels), np.where(why == BLANK, "", why)
+    if reading.uncertain == "ask" and distinct == {"-1", "0", "1"}:
         raise Question(
             f"The {source} holds -1, 0 and 1. If -1 means uncertain, pass --uncertain=skip, "
             "positive or negative. If it is a third class, pass --uncertain=class."
         )
-    meaning = {"skip": "", "positive": "1", "negative": "0"}.get(uncertain)
+    meaning = {"skip": "", "positive": "1", "negative": "0"}.get(reading.uncertain)
     if meaning is not None and distinct <= {"-1", "0", "1"}:
         why[labels == "-1"] = "" if meaning else UNCERTAIN
         labels = np.where(labels == "-1", meaning, labels)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from engine.data.labels import columns, names
+from engine.data.labels import columns, findings, names
 from engine.data.labels.columns import Reading
-from engine.data.labels.tables import Table
+from engine.data.labels.tables import Table, key
 from engine.errors import UserError, some
 
 FEATURE = "feature:"  # starts the name of each column that holds a table's numbers
@@ -34,8 +34,9 @@ def labelled(table: Table, reading: Reading) -> pd.DataFrame:
     rows = with_features(table, (), reading.id_column).set_axis(table.cells.index)
     rows = rows.assign(label=labels.values, label_source=source, split=columns.splits(table, split))
     rows = rows.assign(**columns.ranked_groups(found, len(rows)))
-    rows["label"], rows["left_out"] = columns.settled(rows, reading.uncertain, source)
+    rows["label"], rows["left_out"] = columns.settled(rows, reading, source)
     roles = {*labels.columns, split, table.column(reading.id_column, ()), *columns.IDS}
+    roles.add(key(findings.NONE))  # as a feature it would give the findings away
     roles |= {name for _, name in [*groups, *columns.groups_in(table, Reading())]}
     roles |= {  # the label again, in other words
         name
