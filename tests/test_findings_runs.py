@@ -211,7 +211,7 @@ def test_shards_keep_the_findings(xrays, cli, tmp_path):
     assert packed.sort_values("id")["label"].tolist() == loose["label"].tolist()
 
 
-def test_a_stopped_run_resumes_to_the_same_predictions(trained, xrays, tmp_path):
+def test_a_stopped_run_resumes_from_the_stream_to_the_same_predictions(trained, xrays, tmp_path):
     from engine.errors import Interrupted
     from engine.progress import EpochEnded
 
@@ -222,7 +222,9 @@ def test_a_stopped_run_resumes_to_the_same_predictions(trained, xrays, tmp_path)
     with pytest.raises(Interrupted):
         engine.train(tiny(xrays, tmp_path, **COLUMNS), progress=stop)
     assert (
-        engine.train(tiny(xrays, tmp_path, **COLUMNS)).predictions().equals(trained.predictions())
+        engine.train(tiny(xrays, tmp_path, feed="stream", **COLUMNS))
+        .predictions()
+        .equals(trained.predictions())
     )
 
 

@@ -119,7 +119,7 @@ class StreamFeed(Feed):
         order = self.lanes.order(seed, epoch)
         left = np.arange(start - start % SHARD_RUN, self.lanes.steps)
         steps = np.pad(left, (0, -len(left) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
-        shuffled = Batch(*(np.take_along_axis(column, order, axis=1) for column in self._table))
+        shuffled = Batch(*(column[np.arange(len(order))[:, None], order] for column in self._table))
         in_turn = place(Lanes(len(order) * SHARD_RUN, len(order)).order(None, 0), self.sharding)
         blocks = (
             Batch(
