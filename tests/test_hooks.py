@@ -26,8 +26,11 @@ def test_both_hooks_act_and_the_run_predicts_without_its_file(tmp_path):
     file, data = tmp_path / "mine.py", tmp_path / "t.csv"
     rows = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["u", "v"])
     rows.assign(label=rows["u"] + rows["v"] > 0).to_csv(data, index=False)
-    file.write_text(OWN)
+    file.write_text(OWN.replace("x.at[0]", "y"))
     config = engine.configure(str(file), data=data, workdir=tmp_path / "run", report=False)
+    with pytest.raises(UserError, match="augment_example failed: NameError"):
+        engine.train(config)
+    file.write_text(OWN)
     engine.train(config)
     file.write_text(OWN.replace("[::-1]", ""))
     with pytest.raises(UserError, match="began with another example_loss"):

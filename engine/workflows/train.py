@@ -198,13 +198,15 @@ class PlannedRun:
             folder.begin(self.described, self.holdout.examples)
             return
         recipes.resumed(self.config, stored)  # another job may have begun it meanwhile
-        if differing := set(stored.hooks.items()) ^ set(self.described.hooks.items()):
-            raise UserError(
-                f"{self.path} began with another {min(differing)[0]} than {self.config.config} "
-                "has now. Restore it to resume, or choose another --workdir."
-            )
         if stored.read_as == FORMAT:
             folder.require_same_examples(stored, self.holdout.examples, self.described.features)
+        if differing := set(stored.hooks.items()) ^ set(self.described.hooks.items()):
+            if stored.metrics or checkpoints.exist(self.path / "checkpoints"):
+                raise UserError(
+                    f"{self.path} began with another {min(differing)[0]} than {self.config.config} "
+                    "has now. Restore it to resume, or choose another --workdir."
+                )
+            folder.begin(self.described, self.holdout.examples)  # a faulty one has been mended
 
     def initial_state(self) -> State:
         config, data, rows = self.config, self.holdout.data, self.holdout.train.rows
