@@ -14,6 +14,7 @@ _DEFAULT = {
     "epochs": 20,
     "valid_fraction": 0.1,
     "balance_classes": True,
+    "keep_balance": True,  # the three in four that are ill in training say nothing of a clinic
     "label_smoothing": 0.1,
     "rotation": 40,
     "shift": 0.2,

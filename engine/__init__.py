@@ -13,6 +13,7 @@ _HOMES = {
     "PatchjetError": "engine.errors",
     "UserError": "engine.errors",
     "configure": "engine.recipes",
+    "continued": "engine.recipes",
     "evaluate": "engine.workflows.evaluate",
     "load": "engine.workflows.predict",
     "sweep": "engine.workflows.sweep",

@@ -100,5 +100,10 @@ def holdout(config: Config, data: Dataset, begun: Run | None = None) -> Holdout:
     if begun and begun.read_as < formats.FORMAT:
         examples = formats.split_as_stored(data.index, begun.examples(), begun.path)
         stored = examples, begun.split_method
+    elif config.keep_split:
+        earlier, fold = begun or folder.read(Path(config.pretrained)), config.only("folds", "fold")
+        if config.folds and fold != recipes.of(earlier).only("folds", "fold"):
+            raise UserError("--keep_split takes one run's split. Leave out --folds.")
+        stored = folder.with_its_split(earlier, data.index), earlier.split_method
     plain = targets(data.index).decision()
     return held_out(data, config.part(Design), plain, kind.rules, kind.by_verdict, stored)

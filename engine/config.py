@@ -50,6 +50,7 @@ class Config:
     folds: int = _setting(0, SPLITS, "Cross-validate with this many folds.")
     fold: int = _setting(0, SPLITS, "The fold that is held out, from 0.")
     split_seed: int = _setting(0, SPLITS, "Seeds the splits.", most=2**31 - 1)
+    keep_split: bool = _setting(False, SPLITS, "Take the split of the --pretrained run.")
 
     image_size: int = _setting(96, PIXELS, "Side of an image or tile in pixels.", most=4096)
     channels: int = _setting(3, PIXELS, "Grey or colour.", 1, 3)
@@ -102,6 +103,8 @@ class Config:
 
     views: int = _setting(1, SCORING, "Flips and turns averaged in a prediction.", 1, 2, 4, 8)
     target_recall: float = _setting(0.0, SCORING, "Pick the threshold for this recall.", most=1)
+    calibrate: bool = _setting(True, SCORING, "Fit probabilities to validation data.")
+    keep_balance: bool = _setting(False, SCORING, "Calibration leaves balanced classes balanced.")
     verdict: str = _setting("auto", SCORING, "The rule over tiles.", "auto", "max", "mean", "top")
 
     feed: str = _setting("auto", MACHINE, "Where examples wait.", "auto", "resident", "stream")
@@ -111,6 +114,7 @@ class Config:
     remat: bool = _setting(False, MACHINE, "Compute activations twice, to save memory.")
     checkpoint_seconds: float = _setting(60.0, MACHINE, "Time between checkpoints in an epoch.")
     report: bool = _setting(True, MACHINE, "Write report.html and TensorBoard events.")
+    shareable: bool = _setting(False, MACHINE, "No pictures, ids, groups or paths in pages.")
     profile: bool = _setting(False, MACHINE, "Record a profiler trace of a few steps.")
     coordinator: str = _setting("", MACHINE, "HOST:PORT of process 0, outside Slurm and Open MPI.")
     num_processes: int = _setting(0, MACHINE, "Processes in the job, with --coordinator.")
@@ -139,6 +143,7 @@ class Config:
                 self.label_columns and {self.label_column, self.label_folder} - {"", "none"},
                 "Give only one of --label_columns, --label_column and --label_folder.",
             ),
+            (self.keep_split and not self.pretrained, "--keep_split needs --pretrained=RUN."),
             (self.miss_cost == 0, "--miss_cost must be above 0."),
             (
                 self.channels == 1 and (self.stain or self.normalise_stain),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import os
 import shlex
 import sys
 import traceback
@@ -13,7 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from engine.config import MACHINE, SETTINGS, Config, names_in
+from engine.config import MACHINE, SETTINGS, SPLITS, Config, names_in
 from engine.data import files, sources
 from engine.data.labels.amendments import Amendments
 from engine.data.labels.columns import NO_LABEL
@@ -35,6 +36,7 @@ _OF_THE_SOURCE = ("pretrained", "workdir", "heads", "pixel_mean", "pixel_std")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": "cosine", "weight_decay": 0.05}  # of a ViT
 # When a run resumes. Data and config files may move; the data's content is compared instead.
 _MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
+PATHS = ("data", "pretrained")  # the settings that may be one
 
 
 def names() -> list[str]:
@@ -110,6 +112,23 @@ def of(run: Run) -> Config:
     return Config().replace(**run.settings)
 
 
+def continued(run: str | os.PathLike, /, config: str = "", **changes: Any) -> Config:
+    """The settings that train a finished run on: its own, with its weights and its split."""
+    parent = folder.read(Path(run))
+    if not parent.metrics:
+        raise UserError(f"{run} is unfinished. Resume it by running its command again.")
+    if not changes.get("workdir") or Path(changes["workdir"]).resolve() == parent.path.resolve():
+        raise UserError("--continue_from leaves that run as it is. Name a new --workdir.")
+    for name in changes.keys() & {*_ARCHITECTURE, *names_in(SPLITS), "pretrained"}:
+        raise UserError(f"--continue_from keeps the run's network and split. Leave out --{name}.")
+    own = of(parent)
+    if not config and not is_built_in(own.config):
+        raise UserError(f"{run} needs its config file again: --config={own.config}")
+    machine = {name: SETTINGS[name].default for name in names_in(MACHINE) if name != "precision"}
+    start = {"config": config or own.config, "pretrained": parent.path.absolute()}
+    return own.replace(**machine | start | {"keep_split": True} | changes)
+
+
 def changed(config: Config) -> list[str]:
     """The settings that are not the recipe's."""
     return _differing(config, _usual(config.config))
@@ -129,23 +148,31 @@ def resumed(given: Config, run: Run, free: Sequence[str] = ()) -> Config:
     ]:
         raise UserError(
             f"{run.path} holds a run with other settings: {some(differences, 4)}. "
-            "Use its settings to resume it, or choose another --workdir."
+            "Use its settings to resume it, or choose another --workdir. "
+            "--continue_from trains a finished run on into a new folder."
         )
     return stored.replace(**{name: getattr(given, name) for name in (*_MAY_CHANGE, *free)})
 
 
-def command(run: Run) -> str:
+def command(run: Run, shareable: bool = False) -> str:
     """With every setting that matters, so that it survives a change of the recipe's defaults."""
     config = of(run)
     # A user's file is never run unasked, so its defaults are unknown.
     usual = [Config(config=""), configure(config.config)] if is_built_in(config.config) else []
     flags = [
-        f"--{name}={value}"
+        f"--{name}={'PATH' if shareable and _is_path(name, value) else value}"
         for name, value in vars(config).items()
         if name not in ("workdir", *names_in(MACHINE))
         and {getattr(other, name) for other in usual} != {value}
     ]
     return shlex.join(["patchjet", *flags, "--workdir=NEW_RUN"])
+
+
+def _is_path(name: str, value: Any) -> bool:
+    if name == "config":
+        return not is_built_in(value)
+    published = value in ("", "none", "imagenet") or str(value).startswith(("tfds:", "hf:"))
+    return name in PATHS and not published
 
 
 def _usual(config: str) -> Config:

@@ -54,7 +54,7 @@ def test_help_lists_every_setting_and_imports_nothing_heavy():
         "assert not {'jax', 'numpy', 'pandas'} & set(sys.modules)"
     )
     text = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert set(re.findall(r"^  --(\w+)", text, re.M)) == set(SETTINGS)
+    assert set(re.findall(r"^  --(\w+)", text, re.M)) == {*SETTINGS, "continue_from"}
     assert all(f"\n  {name} " in text for name in main.COMMANDS)
 
 

@@ -5,8 +5,10 @@ from scipy.special import expit
 from sklearn import metrics as reference
 
 from engine.data.labels import findings
-from engine.evaluation import metrics
+from engine.evaluation import metrics, subgroups
+from engine.evaluation.calibration import Calibration
 from engine.evaluation.findings import EachFinding
+from engine.evaluation.predictions import blended
 
 NAMES = ("Edema", "Pleural Effusion", "Mass")
 
@@ -38,6 +40,9 @@ def test_each_findings_scores_equal_scikit_learns_on_its_known_cells():
             "specificity": reference.recall_score(truth, called, pos_label=0),
             "precision": reference.precision_score(truth, called),
             "f1": reference.f1_score(truth, called),
+            "npv": reference.precision_score(truth, called, pos_label=0),
+            "average_precision": reference.average_precision_score(truth, p),
+            "brier": reference.brier_score_loss(truth, p),
             "loss": reference.log_loss(truth, p),
         }
         ours = got["per_class"][name]
@@ -82,3 +87,25 @@ def test_each_finding_gets_the_threshold_of_its_own_recall():
         p = table[f"p_{name}"][own == 1]
         assert (p >= chosen[name]).mean() >= 0.9 > (p > chosen[name]).mean()
     assert chosen["Mass"] == 0.5
+
+
+def test_each_finding_is_calibrated_alone_and_decided_as_before():
+    table, decision, cells = scored(shares=(0.4, 0.2, 0), skill=3)
+    raw, fit = table[decision.columns].to_numpy(), decision.calibrated_on(table, False)
+    calibrated = Calibration.stored(fit.calibration.described())(raw)
+    assert fit.names(calibrated).tolist() == table["prediction"].tolist()
+    np.testing.assert_array_equal(calibrated.argsort(0), raw.argsort(0))
+    np.testing.assert_array_equal(calibrated[:, 2], raw[:, 2])
+    assert reference.log_loss(cells[:, 0], calibrated[:, 0]) < reference.log_loss(
+        cells[:, 0], raw[:, 0]
+    )
+    assert blended([fit, decision]).threshold["Mass"] == 0.6
+
+
+def test_subgroups_have_each_findings_scores():
+    table, decision, cells = scored()
+    sites = pd.Categorical(np.where(table.index < 12, "small", "large"))
+    got = subgroups.by_value(table, decision, sites)
+    wanted = reference.roc_auc_score(cells[12:, 0], table["p_Edema"][12:])
+    assert got["large"]["per_class"]["Edema"]["auc"] == pytest.approx(wanted)
+    assert (got["large"]["too_small"], got["small"]["too_small"]) == (False, True)

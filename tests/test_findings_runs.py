@@ -146,9 +146,10 @@ def test_the_loss_is_scikit_learns_and_unknown_cells_have_no_gradient():
 def test_findings_are_learnt_scored_and_predicted(trained, xrays, cli):
     scores, held = trained.metrics, trained.predictions()
     assert scores["auc"] > 0.9 and scores["undefined"] == ["Mass"]
-    assert scores["chosen_on_this_split"] == ["the threshold"]
+    assert scores["chosen_on_this_split"] == ["the threshold", "the calibration"]
     assert trained.examples().groupby("group")["split"].nunique().max() == 1
-    assert trained.history()["valid_loss"].iloc[-1] == pytest.approx(scores["loss"])
+    (raw,) = trained.held_out().values()
+    assert trained.history()["valid_loss"].iloc[-1] == pytest.approx(raw.scores()["loss"])
     table = pd.read_csv(xrays / "labels.csv").fillna(0).assign(id=lambda t: "images/" + t["Path"])
     known = held.merge(table, on="id").query("Edema >= 0")
     assert len(known) < len(held)

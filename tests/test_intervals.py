@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import softmax
 
 from engine.evaluation import metrics
-from engine.evaluation.intervals import around, between
+from engine.evaluation.intervals import around, between, p_value
 from engine.evaluation.predictions import Decision
 from engine.reports import pages, scores
 
@@ -63,6 +63,7 @@ def test_intervals_cover_the_truth(groups, positive, world):
                 covered.append((name, ends[0] <= truth <= ends[1]))
             if ends := between(first[name], second[name]):
                 covered.append((f"{name} gain", ends[0] <= truth - theirs[name] <= ends[1]))
+                assert (p_value(first[name], second[name]) < 0.05) == (ends[0] * ends[1] > 0)
     by_score = pd.DataFrame(covered).groupby(0)[1]
     assert by_score.size().min() > 160
     assert by_score.mean().min() >= 0.93

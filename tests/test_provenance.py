@@ -89,9 +89,12 @@ def test_test_and_compared_scores_tell_overlap_and_choices(run, images, tmp_path
     for name in ("train", "valid"):
         shutil.copy(data / ids[name], data / f"test/normal/from_{name}.png")
     scores = engine.evaluate(run.path, data=data / "test", compare=chooser.path, report=False)
-    assert (scores["chosen_on_this_split"], scores["trained_on"]) == ([], 1)
+    assert (scores["chosen_on_this_split"], scores["trained_on"]) == (["the calibration"], 1)
     theirs = scores["compared"]
-    assert (theirs["chosen_on_this_split"], theirs["trained_on"]) == (["the epoch"], 1)
+    assert (theirs["chosen_on_this_split"], theirs["trained_on"]) == (
+        ["the epoch", "the calibration"],
+        1,
+    )
 
 
 def test_a_sweeps_one_threshold_meets_the_recall_and_its_choices_are_told(tmp_path):
@@ -102,7 +105,11 @@ def test_a_sweeps_one_threshold_meets_the_recall_and_its_choices_are_told(tmp_pa
     recall = recall_score(table["label"] == "M", table["p_M"] >= scores["threshold"] - 1e-6)
     assert 0.97 <= recall < 0.975
     assert scores["sensitivity"] == recall
-    assert set(scores["chosen_on_this_split"]) == {"the setting", "the threshold"}
+    assert set(scores["chosen_on_this_split"]) == {
+        "the setting",
+        "the threshold",
+        "the calibration",
+    }
     assert (scores["examples"], scores["trained_on"]) == (569, 0)
     assert engine.evaluate(tmp_path, split="all", report=False)["trained_on"] == 569
 

@@ -101,7 +101,11 @@ def test_validation_slides_choose_the_rule_and_the_threshold(tmp_path):
         save(tmp_path / "data" / split / ("benign", "cancer")[ill] / f"{number}.png", image)
     run = engine.train(tiny(tmp_path / "data", tmp_path / "run", tiles=True))
     assert (run.metrics["verdict"], run.metrics["accuracy"]) == ("top", 1)
-    assert run.metrics["chosen_on_this_split"] == ["the rule over tiles", "the threshold"]
+    assert run.metrics["chosen_on_this_split"] == [
+        "the rule over tiles",
+        "the threshold",
+        "the calibration",
+    ]
     assert engine.evaluate(run.path, report=False)["accuracy"] == 1
     assert engine.evaluate(run.path, verdict="mean", report=False)["auc"] < 0.5
 

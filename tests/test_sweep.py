@@ -42,8 +42,11 @@ def test_side_by_side_gives_the_model_of_a_lone_run(folds, tmp_path):
 
 
 def test_a_sweep_predicts_as_the_ensemble_of_its_best_setting(folds, rows):
-    members = [engine.load(path).predict(rows)["p_M"] for path in folds[0].glob("runs/*s=0,*")]
-    np.testing.assert_allclose(engine.load(folds[0]).predict(rows)["p_M"], sum(members) / 3, 1e-5)
+    *members, whole = (
+        engine.load(path, calibrate=False).predict(rows)["p_M"]
+        for path in (*folds[0].glob("runs/*s=0,*"), folds[0])
+    )
+    np.testing.assert_allclose(whole, sum(members) / 3, 1e-5)
 
 
 def test_evaluating_folds_uses_only_models_that_held_the_example_out(folds):

@@ -1,6 +1,6 @@
 """Score a trained model, and print the scores as JSON.
 
-patchjet evaluate --workdir=RUN [--split=test] [--data=PATH] [--compare=OTHER_RUN]
+patchjet evaluate --workdir=RUN[,RUN] [--split=test] [--data=PATH] [--compare=RUN] [--by=sex,age]
 """
 
 import json
@@ -17,10 +17,12 @@ OPTIONS = [
     Option("data", "", "Labelled data. The run's own if empty."),
     Option("split", "", "Default: valid, or all of other data.", ("train", "valid", "test", "all")),
     Option("compare", "", "A second run, to score on the same examples."),
-    Option("output", "", "A folder for the predictions and report; in RUN/evaluations if empty."),
+    Option("by", "", "Columns of the data's tables, such as sex,age: scores for each subgroup."),
+    Option("output", "", "A folder for predictions, report and figures; or in RUN/evaluations."),
+    flags.THRESHOLD,
     flags.MODEL_FILE,
 ]
-SETTINGS = [*flags.MODEL_SETTINGS, *names_in(LABELS), "report"]
+SETTINGS = [*flags.MODEL_SETTINGS, *names_in(LABELS), "report", "shareable"]
 
 
 def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:

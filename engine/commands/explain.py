@@ -17,6 +17,7 @@ OPTIONS = [
     Option("output", "explain.html", "The page to write."),
     Option("layer", "", "Show the feature maps of this convolution only."),
     Option("evidence_for", "", "The class or finding of the heat map; the favoured one if empty."),
+    flags.THRESHOLD,
     flags.MODEL_FILE,
 ]
 SETTINGS = flags.MODEL_SETTINGS
@@ -27,7 +28,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) 
     from engine.workflows.predict import load
 
     page = flags.output_file(options.output, ".html")
-    model = load(options.workdir, options.config, **settings)
+    model = load(options.workdir, options.config, options.threshold, **settings)
     asked = options.layer, terminal, options.evidence_for
     print(table(explain(model, Path(options.data), page, *asked)))
     terminal.say(f"Open {page}.")

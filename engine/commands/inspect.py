@@ -12,7 +12,7 @@ from engine.commands.terminal import Terminal, printable
 from engine.config import LABELS, PIXELS, SPLITS, names_in
 
 OPTIONS = [flags.CONFIG, Option("output", "inspect.html", "The page to write.")]
-SETTINGS = ["data", "download", "cache_dir", *names_in(LABELS, SPLITS, PIXELS)]
+SETTINGS = ["data", "download", "cache_dir", "shareable", *names_in(LABELS, SPLITS, PIXELS)]
 
 
 def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:

@@ -22,6 +22,7 @@ OPTIONS = [
     Option("output", "", "The CSV to write; standard output if empty."),
     Option("format", "table", "kaggle_labels has classes for probabilities.", _FORMATS),
     Option("gallery", "", "An HTML page to write, with pictures of the predictions."),
+    flags.THRESHOLD,
     flags.MODEL_FILE,
 ]
 SETTINGS = [*flags.MODEL_SETTINGS, "id_column"]
@@ -46,7 +47,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) 
         if output.exists() and output.resolve() == Path(options.data).resolve():
             raise UserError(f"--output={output} would replace the data.")
     page = options.gallery and flags.output_file(options.gallery, ".html")
-    model = load(options.workdir, options.config, **settings)
+    model = load(options.workdir, options.config, options.threshold, **settings)
     maps = output.with_name(f"{output.stem}_tiles") if options.output else None
     table = written = model.predict(options.data, terminal, maps, submission=kaggle)
     if kaggle:

@@ -1,4 +1,4 @@
-"""ROC, precision-recall and calibration curves of one class against the rest, as (x, y)."""
+"""ROC, precision-recall and reliability curves of one class against the rest, as (x, y)."""
 
 import numpy as np
 
@@ -22,9 +22,10 @@ def precision_recall(actual: np.ndarray, scores: np.ndarray) -> Curve:
     return hits / actual.sum(), hits / calls
 
 
-def calibration(actual: np.ndarray, scores: np.ndarray, bins: int = 10) -> Curve:
-    places = np.minimum((scores * bins).astype(int), bins - 1)
+def reliability(actual: np.ndarray, scores: np.ndarray, bins: int = 10) -> tuple[np.ndarray, ...]:
+    """The mean score, the observed share and the size of each bin that has any examples."""
+    places = np.searchsorted(np.linspace(0, 1, bins + 1)[1:-1], scores)
     counts = np.bincount(places)
     sums = np.array([np.bincount(places, values) for values in (scores, actual)])
     predicted, observed = sums[:, counts > 0] / counts[counts > 0]
-    return predicted, observed
+    return predicted, observed, counts[counts > 0]

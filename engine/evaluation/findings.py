@@ -1,6 +1,8 @@
 """The decision over findings: a question of yes or no for each, and means over their scores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from engine.data.labels.names import folded
 from engine.data.labels.strata import ByFinding
 from engine.errors import UserError
 from engine.evaluation import intervals, metrics
+from engine.evaluation.calibration import Calibration, EachAlone
 from engine.evaluation.predictions import Decision, Measure, Measured, Question
 
 _UNFITTED = 0.5  # the threshold of a finding for which validation gives none
@@ -104,6 +107,19 @@ class EachFinding(Decision):
                 threshold = decision.fitted(asked, recall).threshold
                 chosen[decision.positive] = _UNFITTED if threshold is None else threshold
         return replace(self, threshold=chosen)
+
+    def calibrated_on(self, table: pd.DataFrame, offsets: bool) -> Self:
+        """A finding that is always or never there stays as it is."""
+        each, limits = dict.fromkeys(self.classes, Calibration()), dict(self.thresholds)
+        for asked, decision, _ in self.questions(table):
+            if asked["label"].nunique() == 2:
+                own = decision.calibrated_on(asked, offsets)
+                each[own.positive], limits[own.positive] = own.calibration, own.threshold
+        return replace(self, threshold=limits, calibration=EachAlone(each=tuple(each.values())))
+
+    def among(self, decisions: Sequence[Decision]) -> Self:
+        limits = {name: fmean(own.thresholds[name] for own in decisions) for name in self.classes}
+        return replace(self, threshold=limits, calibration=Calibration())
 
     def measured(self, table: pd.DataFrame, measure: Measure) -> Measured:
         """Means are over the findings that are both present and absent in these examples."""

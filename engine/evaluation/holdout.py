@@ -14,7 +14,7 @@ from engine.errors import UserError, some
 from engine.evaluation import verdicts
 from engine.evaluation.exposure import Exposure
 from engine.evaluation.predictions import Decision
-from engine.evaluation.scored import Scored, origin, settled
+from engine.evaluation.scored import CALIBRATION, THRESHOLD, Scored, origin, settled
 
 _MOST_CLASSES_TOLD = 20
 
@@ -40,6 +40,8 @@ class Design:
     miss_cost: float
     patience: int
     target_recall: float
+    calibrate: bool
+    keep_balance: bool
 
     def decision(self, plain: Decision, rules: tuple[str, ...] = ()) -> Decision:
         """The targets' `plain` one, with its positive class."""
@@ -110,7 +112,8 @@ class Holdout:
         made = {
             "the epoch": self.design.patience,
             "the rule over tiles": len(self.rules) > 1,
-            "the threshold": self.decision.needs_threshold(recall, self.by_verdict),
+            THRESHOLD: self.decision.needs_threshold(recall, self.by_verdict),
+            CALIBRATION: self.design.calibrate,
         }
         return [choice for choice, is_made in made.items() if is_made]
 
@@ -127,7 +130,10 @@ class Holdout:
         return {rule: Scored.of(valid, p, self.decision, *about) for rule, p in by_rule.items()}
 
     def settled(self, folds: Sequence[dict[str, Scored]]) -> tuple[str, Decision]:
-        return settled(folds, self.design.target_recall, self.by_verdict)
+        design = self.design
+        balanced = design.balance_classes or design.balanced_subset > 0
+        weighted = design.miss_cost != 1 or (balanced and not design.keep_balance)
+        return settled(folds, design.target_recall, self.by_verdict, design.calibrate, weighted)
 
     def overview(self) -> str:
         """How the data was read, for the user to check before the time is spent."""

@@ -24,7 +24,7 @@ class Share(NamedTuple):
     """A weighted mean over some examples. An AUC is two that agree: one for each side."""
 
     rows: np.ndarray  # [n]
-    outcomes: np.ndarray  # [n], from 0 to 1
+    outcomes: np.ndarray  # [n], mostly from 0 to 1
     weights: np.ndarray  # [n], with a sum of 1
     value: float
 
@@ -35,8 +35,9 @@ class Estimate:
     A class that rests on fewer than two groups is unknown, and may score anything from 0 to 1.
     """
 
-    def __init__(self, units: np.ndarray, classes: int) -> None:
+    def __init__(self, units: np.ndarray, classes: int, scale: int = 1) -> None:
         self.units, self.classes = units, classes  # [N], each example's group, numbered from 0
+        self.scale = scale  # the score is this many times a share
         # The rest are sums over the known classes.
         self.known = 0
         self.value = self.bias = 0.0
@@ -112,13 +113,30 @@ def around(score: Estimate) -> Interval:
     # Averaging many classes shrinks their noise, but not the bias of their ratios.
     centres = np.clip([value, value - score.bias / known * (known > 1)], 0, 1)
     low, high = _lowest(centres.min(), trials), 1 - _lowest(1 - centres.max(), trials)
-    return [low * known / score.classes, 1 - (1 - high) * known / score.classes]
+    ends = low * known / score.classes, 1 - (1 - high) * known / score.classes
+    return [score.scale * end for end in ends]
 
 
 def between(first: Estimate, second: Estimate) -> Interval:
     """Of first minus second, on the same examples."""
     if not (first.usable and second.usable):
         return None
+    low, high, margin, _ = _paired(first, second)
+    ends = np.array([low - margin, high + margin]) / first.classes
+    return (first.scale * ends.clip(-1, 1)).tolist()
+
+
+def p_value(first: Estimate, second: Estimate) -> float | None:
+    """Two-sided, by Student's t. It is below 0.05 just when `between` leaves out 0."""
+    if not (first.usable and second.usable):
+        return None
+    low, high, margin, freedom = _paired(first, second)
+    distance = max(low, -high, 0) / margin * special.stdtrit(freedom, 0.975)
+    return float(2 * special.stdtr(freedom, -distance))
+
+
+def _paired(first: Estimate, second: Estimate) -> tuple[float, float, float, float]:
+    """The least and most that unknown classes let the difference be, its margin, and freedom."""
     influence, freedom = first.influence - second.influence, min(first.freedom, second.freedom)
     weights = np.mean([s.reach / (s.spread / s.known) ** 0.5 for s in (first, second)], axis=0)
     by_unit = np.bincount(first.units, weights)
@@ -127,9 +145,9 @@ def between(first: Estimate, second: Estimate) -> Interval:
     doubt = worst * (influence @ influence) / (weights @ weights) * _ignorance(changes)
     doubt += 2 * (worst / first.known / (1 + changes)) ** 2
     margin = _Z * (_variances(first.units, influence, weights, freedom)[1] + doubt) ** 0.5
-    low = first.value - second.value - margin - (second.classes - second.known)
-    high = first.value - second.value + margin + (first.classes - first.known)
-    return np.clip(np.array([low, high]) / first.classes, -1, 1).tolist()
+    low = first.value - second.value - (second.classes - second.known)
+    high = first.value - second.value + (first.classes - first.known)
+    return low, high, margin, freedom
 
 
 def _variances(

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from engine.errors import some
-from engine.evaluation.intervals import Estimate, Share, around, between, units_of
+from engine.evaluation import curves
+from engine.evaluation.intervals import Estimate, Share, around, between, p_value, units_of
 from engine.evaluation.predictions import Decision, Measured
 
-_OF_A_CLASS = ("auc", "sensitivity", "specificity", "precision", "f1")
+_OF_A_CLASS = ("auc", "sensitivity", "specificity", "precision", "f1", "npv", "average_precision")
 
 
 def quick(labels: np.ndarray, probabilities: np.ndarray) -> dict[str, float | None]:
@@ -38,6 +39,7 @@ def score(table: pd.DataFrame, decision: Decision, intervals: bool = True) -> di
     bounds = {name: around(estimate) for name, estimate in estimates.items()}
     lacking = [name for name in bounds if not bounds[name]]
     return scores | {
+        "calibration": decision.calibration.described(),
         "intervals": bounds,
         "no_interval": _why_none(lacking, [table], [decision]),
         "resampled_by": "group" if (table["group"] != "").any() else "example",
@@ -53,11 +55,12 @@ def _measured(table: pd.DataFrame, decision: Decision, intervals: bool = True) -
     confusion = np.bincount(labels * count + predicted, minlength=count**2).reshape(count, count)
     scores = {
         "examples": len(table),
-        **_headline(labels, predicted, by_class, positive),
+        **_headline(*arrays, by_class, positive),
+        "ece": calibration_error(*confidences(table, decision)),
         "loss": _loss(labels, probabilities),
         "majority_accuracy": float(confusion.sum(1).max() / len(table)),
         "positive_class": decision.positive or None,
-        "threshold": decision.threshold,
+        "threshold": decision.cut,
         "macro": _macro(by_class),
         "per_class": {
             name: {"examples": int(confusion[i].sum())}
@@ -78,13 +81,43 @@ def compare(tables: list[pd.DataFrame], decisions: list[Decision]) -> dict[str, 
     compared = {}
     for name in estimates[0]:
         ours, theirs = (scores[name] for scores in values)
-        interval = between(*(estimated[name] for estimated in estimates))
+        pair = [estimated[name] for estimated in estimates]
+        interval = between(*pair)
         compared[name] = {
             "difference": None if ours is None or theirs is None else ours - theirs,
             "interval": [0.0, 0.0] if same and interval else interval,
+            "p_value": p_value(*pair),
             "no_interval": _why_none([] if interval else [name], tables, decisions),
         }
     return compared
+
+
+def confidences(table: pd.DataFrame, decision: Decision) -> tuple[np.ndarray, np.ndarray]:
+    """Whether a class is right, and its probability: the positive, second of two, or likeliest."""
+    labels, probabilities = decision.numbers(table["label"]), table[decision.columns].to_numpy()
+    positive = _positive(decision)
+    if positive is None and probabilities.shape[1] > 2:
+        return labels == probabilities.argmax(1), probabilities.max(1)
+    shown = 1 if positive is None else positive
+    return labels == shown, probabilities[:, shown]
+
+
+def calibration_error(actual: np.ndarray, scores: np.ndarray) -> float:
+    """It has no interval: chance alone lifts it above 0, by more the fewer examples there are."""
+    predicted, observed, counts = curves.reliability(actual, scores)
+    return float(np.average(abs(predicted - observed), weights=counts))
+
+
+def _half_squares(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """Half of each example's squared error over all classes, which is from 0 to 1."""
+    chosen = probabilities[np.arange(len(labels)), labels]
+    squares = np.einsum("nc,nc->n", probabilities, probabilities)
+    return ((squares - chosen**2).clip(0) + (1 - chosen) ** 2) / 2
+
+
+def _brier_scale(classes: int) -> int:
+    """By convention, the score is halved for two classes only."""
+    return 1 if classes == 2 else 2
 
 
 def _arrays(table: pd.DataFrame, decision: Decision) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -112,8 +145,10 @@ def _measure(
     count = probabilities.shape[1]
     by_class, estimates = {name: np.full(count, np.nan) for name in _OF_A_CLASS}, {}
     if units is not None:
-        estimates["accuracy"] = Estimate(units, 1)
-        estimates["accuracy"].add([_share(labels >= 0, labels == predicted)])
+        overall = {"accuracy": labels == predicted, "brier": _half_squares(labels, probabilities)}
+        for name, outcomes in overall.items():
+            estimates[name] = Estimate(units, 1, _brier_scale(count) if name == "brier" else 1)
+            estimates[name].add([_share(labels >= 0, outcomes)])
         estimates |= {name: Estimate(units, count if positive is None else 1) for name in by_class}
     for number in range(count):
         own, called = labels == number, predicted == number
@@ -140,7 +175,22 @@ def _shares(own: np.ndarray, called: np.ndarray, scores: np.ndarray) -> dict[str
         "auc": [_share(own, placements), _share(~own, placements)],
         "precision": [_share(called, right)] if called.any() else [],
         "f1": [_share(own | called, right, hits_count=2)],
+        "npv": [_share(~called, right)] if not called.all() else [],
+        "average_precision": _average_precision(own, scores),
     }
+
+
+def _average_precision(own: np.ndarray, scores: np.ndarray) -> list[Share]:
+    """The mean precision at each positive. An example moves it at all those that it outranks."""
+    level = np.unique(-scores, return_inverse=True)[1]  # from the highest down
+    hits, calls = np.bincount(level, own), np.bincount(level).cumsum()
+    precision = hits.cumsum() / calls
+    value = float(precision @ hits / hits.sum())
+    gain, loss = (
+        (hits * v / calls)[::-1].cumsum()[::-1][level] for v in (1 - precision, precision)
+    )
+    moved = np.where(own, precision[level] - value + gain, -loss * (~own).sum() / own.sum())
+    return [_share(side, value + moved)._replace(value=value) for side in (own, ~own)]
 
 
 def _share(among: np.ndarray, outcomes: np.ndarray, hits_count: int = 1) -> Share:
@@ -161,12 +211,17 @@ def _beaten(rivals: np.ndarray, scores: np.ndarray) -> np.ndarray:
 
 
 def _headline(
-    labels: np.ndarray, predicted: np.ndarray, by_class: dict[str, np.ndarray], positive: int | None
+    labels: np.ndarray,
+    predicted: np.ndarray,
+    probabilities: np.ndarray,
+    by_class: dict[str, np.ndarray],
+    positive: int | None,
 ) -> dict[str, float | None]:
-    accuracy: dict[str, float | None] = {"accuracy": float(np.mean(labels == predicted))}
-    if positive is None:
-        return accuracy | _macro(by_class)
-    return accuracy | {name: _plain(values[positive]) for name, values in by_class.items()}
+    own = _macro(by_class)
+    if positive is not None:
+        own = {name: _plain(values[positive]) for name, values in by_class.items()}
+    brier = _brier_scale(probabilities.shape[1]) * _half_squares(labels, probabilities).mean()
+    return {"accuracy": float(np.mean(labels == predicted)), **own, "brier": float(brier)}
 
 
 def _macro(by_class: dict[str, np.ndarray]) -> dict[str, float | None]:

@@ -1,8 +1,9 @@
 """The table of predictions, from which every score, plot and submission is made."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
+from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from engine.data.labels.names import folded
 from engine.data.labels.strata import ByClass, Strata
 from engine.errors import UserError, some
 from engine.evaluation import thresholds
+from engine.evaluation.calibration import Calibration, fitted_to
 from engine.evaluation.intervals import Estimate
 
 
@@ -39,6 +41,18 @@ class Decision:
     classes: tuple[str, ...]
     positive: str = ""
     threshold: Any = None  # on the positive class; None takes the likeliest class
+    calibration: Calibration = field(default_factory=Calibration)  # that probabilities have had
+
+    @property
+    def cut(self) -> Any:
+        """The threshold, or the probability to which calibration has moved that of one half."""
+        moved = self.calibration.offsets and self.positive and len(self.classes) == 2
+        return self.calibrated(0.5) if moved and self.threshold is None else self.threshold
+
+    def calibrated(self, probability: float) -> float:
+        """Of the positive one of two classes."""
+        positive = np.array(self.classes) == self.positive
+        return self.calibration(np.where(positive, probability, 1 - probability))[positive].item()
 
     @property
     def columns(self) -> list[str]:
@@ -46,7 +60,7 @@ class Decision:
 
     @property
     def thresholds(self) -> dict[str, float]:
-        return {} if self.threshold is None else {self.positive: self.threshold}
+        return {} if self.cut is None else {self.positive: self.cut}
 
     @property
     def strata(self) -> Strata:
@@ -84,10 +98,11 @@ class Decision:
         )
 
     def choose(self, probabilities: np.ndarray) -> np.ndarray:
-        if self.threshold is None:
-            return probabilities.argmax(1)
-        decided, positive = probabilities.copy(), self.classes.index(self.positive)
-        decided[:, positive] = np.where(decided[:, positive] >= self.threshold, 2, -1)
+        decided = self.calibration.weighted(probabilities)
+        if self.threshold is not None:
+            positive = self.classes.index(self.positive)
+            called = probabilities[:, positive] >= self.threshold
+            decided[:, positive] = np.where(called, np.inf, -1)
         return decided.argmax(1)
 
     def names(self, probabilities: np.ndarray) -> np.ndarray:
@@ -125,8 +140,41 @@ class Decision:
     def fitted(self, table: pd.DataFrame, recall: float) -> Self:
         """With the threshold that gives this recall here, or the best balanced accuracy."""
         own = table[f"p_{self.positive}"].to_numpy(), (table["label"] == self.positive).to_numpy()
+        if not own[1].any():
+            raise UserError(f"A threshold needs validation examples of class {self.positive}.")
         threshold = thresholds.for_recall(*own, recall) if recall else thresholds.balanced(*own)
         return replace(self, threshold=threshold)
+
+    def calibrated_on(self, table: pd.DataFrame, offsets: bool) -> Self:
+        """Its threshold moves along. Among more than two classes none is the same, so it goes."""
+        fit = fitted_to(self.numbers(table["label"]), table[self.columns].to_numpy(), offsets)
+        moved = replace(self, threshold=None, calibration=fit)
+        if self.threshold is None or len(self.classes) > 2:
+            return moved
+        return replace(moved, threshold=moved.calibrated(self.threshold))
+
+    def among(self, decisions: Sequence["Decision"]) -> Self:
+        """For the mean of their probabilities: their mean threshold and class weights."""
+        plain = (0.0,) * len(self.classes)
+        offsets = np.mean([own.calibration.offsets or plain for own in decisions], axis=0)
+        weights = Calibration(offsets=tuple(offsets.tolist()) if offsets.any() else ())
+        threshold = fmean(own.thresholds.get(self.positive, 0.5) for own in decisions)
+        chosen = any(own.threshold is not None for own in decisions)
+        return replace(self, threshold=threshold if chosen else None, calibration=weights)
+
+
+def blended(decisions: Sequence[Decision]) -> Decision:
+    first = decisions[0]
+    for other in decisions:
+        if (type(other), other.classes) != (type(first), first.classes):
+            raise UserError(
+                "Runs that predict together need the same classes, but one has "
+                f"{first.described()} ({some(first.classes)}) and another "
+                f"{other.described()} ({some(other.classes)})."
+            )
+        if other.positive != first.positive:
+            raise UserError("The runs differ in their positive class. Give --positive_class.")
+    return first.among(decisions)
 
 
 def kaggle(table: pd.DataFrame, decision: Decision, hard: bool) -> pd.DataFrame:

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from engine.errors import some
-from engine.evaluation import metrics, thresholds
+from engine.evaluation import metrics, subgroups, thresholds
+from engine.evaluation.calibration import Calibration
 from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
 
 DESCRIPTION = ["id", "label", "group", "split"]
+THRESHOLD, CALIBRATION = "the threshold", "the calibration"
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,23 @@ class Scored:
         }
 
     def scores(self, intervals: bool = True) -> dict[str, Any]:
-        return metrics.score(self.table, self.decision, intervals) | self.provenance()
+        scores = metrics.score(self.table, self.decision, intervals) | self.provenance()
+        patients = intervals and subgroups.by_patient(self.table, self.decision)
+        return scores | {"patient_level": patients or None}
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return self.table[self.decision.columns].to_numpy()
 
     def under(self, decision: Decision) -> "Scored":
-        table = decision.table(self.table[DESCRIPTION], self.table[decision.columns].to_numpy())
+        return self._with(decision, self.probabilities)
+
+    def calibrated(self, decision: Decision) -> "Scored":
+        """As `under`, for probabilities that are still as the model gave them."""
+        return self._with(decision, decision.calibration(self.probabilities))
+
+    def _with(self, decision: Decision, probabilities: np.ndarray) -> "Scored":
+        table = decision.table(self.table[DESCRIPTION], probabilities)
         return replace(self, table=table, decision=decision)
 
 
@@ -81,27 +96,43 @@ def pooled(parts: Sequence[Scored]) -> Scored:
     ).under(first.decision)
 
 
-def settled(folds: Sequence[dict[str, Scored]], recall: float, tiled: bool) -> tuple[str, Decision]:
-    """The rule over tiles and the threshold that suit all these held-out predictions together."""
+def settled(
+    folds: Sequence[dict[str, Scored]],
+    recall: float,
+    tiled: bool,
+    calibrate: bool = False,
+    weighted: bool = False,
+) -> tuple[str, Decision]:
+    """The rule over tiles, calibration and threshold that suit all these held-out predictions.
+
+    Only where classes were `weighted` in training, or by a rule, does calibration shift them: the
+    share of a class in one validation split says little about the next hospital's.
+    """
     by_rule = {rule: pooled([fold[rule] for fold in folds]) for rule in folds[0]}
     rule, first = next(iter(by_rule.items()))
-    decision = replace(first.decision, threshold=None)
-    if not decision.needs_threshold(recall, tiled):
-        return rule, decision
-    if len(by_rule) > 1:
-        column, actual = f"p_{decision.positive}", first.table["label"] == decision.positive
-        scores = {name: scored.table[column].to_numpy() for name, scored in by_rule.items()}
-        rule = thresholds.best_ranking(scores, actual.to_numpy())
-    return rule, decision.fitted(by_rule[rule].table, recall)
+    decision = replace(first.decision, threshold=None, calibration=Calibration())
+    if needed := decision.needs_threshold(recall, tiled):
+        if len(by_rule) > 1:
+            column, actual = f"p_{decision.positive}", first.table["label"] == decision.positive
+            scores = {name: scored.table[column].to_numpy() for name, scored in by_rule.items()}
+            rule = thresholds.best_ranking(scores, actual.to_numpy())
+        decision = decision.fitted(by_rule[rule].table, recall)
+    if calibrate:
+        decision = decision.calibrated_on(by_rule[rule].table, weighted or tiled)
+        if needed and (recall or decision.threshold is None):  # rounding must not lose a case
+            decision = decision.fitted(by_rule[rule].calibrated(decision).table, recall)
+    return rule, decision
 
 
 def cautions(scores: dict[str, Any]) -> list[str]:
     """What flatters these scores, as sentences."""
     trained, shared = scores.get(TRAINED_ON, 0), scores.get(SHARED_GROUP, 0)
-    chosen = scores["chosen_on_this_split"]
+    chosen = [choice for choice in scores["chosen_on_this_split"] if choice != CALIBRATION]
+    calibrated = CALIBRATION in scores["chosen_on_this_split"]
     sentences = {
         f"{trained:,} of these examples were trained on, which flatters the scores.": trained,
         f"{shared:,} of these examples are of a group whose name is in the training data.": shared,
         f"These examples chose {' and '.join(chosen)}, so new data may score lower.": chosen,
+        "Probabilities were calibrated on these examples, so new data may fit less.": calibrated,
     }
     return [sentence for sentence, applies in sentences.items() if applies]

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from engine.data.dataset import Dataset
+from engine.data.labels import attributes
 from engine.data.sources import Source
 from engine.errors import UserError
 from engine.evaluation.predictions import Decision
@@ -75,6 +76,10 @@ class Inputs(abc.ABC):
     def completed(self, found: pd.DataFrame) -> pd.DataFrame:
         """A labelled index, with just what this model needs of each example."""
         return found
+
+    def attributes(self, found: pd.DataFrame) -> list[attributes.Column]:
+        """What else the source says about the examples of an index."""
+        return self.source.attributes(found["id"][found["kind"] != "missing"])
 
     def recognised(self, found: pd.DataFrame, own: pd.DataFrame) -> pd.Series | None:
         """The ids that a run's `own` examples have among these, if content alone tells."""

@@ -155,6 +155,8 @@ class Pictures(Inputs):
         verdicts(np.eye(len(classes))[:2], np.zeros(2, int), self.verdict, decision)  # fails early
         by_tile = judge.probabilities(tiles(), total)
         verdict = verdicts(by_tile, np.zeros(total, int), self.verdict, decision)[0]
+        if self.by_verdict:  # such a model is calibrated on verdicts, not on tiles
+            by_tile, verdict = map(decision.calibration, (by_tile, verdict))
         shown = classes.index(decision.positive) if decision.positive else int(verdict.argmax())
         for_tiles = replace(decision, threshold=None) if self.by_verdict else decision
         scored = ScoredSlide(location.id, slide, for_tiles, by_tile, shown)

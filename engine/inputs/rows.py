@@ -9,7 +9,7 @@ import pandas as pd
 
 from engine.data import dataset, stores
 from engine.data.dataset import Dataset
-from engine.data.labels import tables
+from engine.data.labels import attributes, tables
 from engine.data.pixels.decode import digests_of
 from engine.data.sources import tabular
 from engine.errors import UserError
@@ -65,6 +65,13 @@ class Rows(Inputs):
         if not set(self.features) <= set(tabular.features_of(found)):
             return described.merge(self.find().drop(columns="split").drop_duplicates("id"))
         return described.join(found[[tabular.FEATURE + name for name in self.features]])
+
+    def attributes(self, found: pd.DataFrame) -> list[attributes.Column]:
+        if not self.source.data:
+            return []
+        table = self.source.table()
+        ids = tabular.with_features(table, (), self.source.reading.id_column)["id"]
+        return attributes.of_frame(table.cells.rename(columns=table.spelt), ids)
 
     def recognised(self, found: pd.DataFrame, own: pd.DataFrame) -> pd.Series | None:
         """Rows without ids may have changed places. Equal ones pair off in order."""

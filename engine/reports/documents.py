@@ -1,19 +1,29 @@
 """The pages that a run, a prediction or a comparison leaves. Only drawing imports Matplotlib."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from engine import storage
+from engine.errors import UserError
 from engine.evaluation.scored import Scored
 from engine.progress import Note, Progress
 from engine.reports import pages
 from engine.reports.pictures import Gallery
+from engine.runs import outputs
 from engine.runs.folder import Run
 
-Results = tuple[Scored, dict[str, Any], Gallery]  # with its scores
+
+class Results(NamedTuple):
+    scored: Scored
+    scores: dict[str, Any]
+    gallery: Gallery
+    shareable: bool = False  # whether pictures, ids, groups and paths are left out
+    rival: Scored | None = None
 
 
 @contextlib.contextmanager
@@ -27,23 +37,51 @@ def _never_fatal(page: Path, progress: Progress) -> Iterator[None]:
 
 
 def of_run(
-    folder: Path, run: Run, results: Results, model: Any, command: str, progress: Progress
+    folder: Path,
+    results: Results,
+    trained: tuple[Run, Any, str] | None,
+    progress: Progress,
+    figures: bool = False,
 ) -> None:
+    """`trained` is the run, its model and its command. Several runs together have none."""
     with _never_fatal(folder / "report.html", progress):
         from engine.models import introspection
         from engine.reports.scores import learning_curves, sections
 
-        pages.write(
-            folder / "report.html",
-            "run.html",
-            name=Path(run.settings["config"]).name,
-            **sections(*results),
-            learning=learning_curves(run.history()),
-            seconds=results[1].get("seconds") or run.metrics.get("seconds", {"unfinished": 0.0}),
-            layers=introspection.layer_table(model),
-            command=command,
-            versions=run.versions,
-        )
+        content, name = sections(*results), "An ensemble"
+        if trained:
+            run, model, command = trained
+            name = Path(run.settings["config"]).name
+            name = "A model" if results.shareable and ".py" in name else name
+            unfinished = run.metrics.get("seconds", {"unfinished": 0.0})
+            content |= {
+                "learning": learning_curves(run.history()),
+                "seconds": results.scores.get("seconds") or unfinished,
+                "layers": introspection.layer_table(model),
+                "command": command,
+                "versions": run.versions,
+            }
+        pages.write(folder / "report.html", "run.html", name=name, **content)
+        if figures:
+            drawn = [*content["curves"], *content["subgroup_plots"], *content.get("learning", ())]
+            _write_figures(
+                folder / "figures", list(filter(None, [*drawn, content["confusion_plot"]]))
+            )
+
+
+def _write_figures(folder: Path, drawn: list[Any]) -> None:
+    from engine.reports.plots import CSV_START, SVG_START
+
+    starts = {".csv": CSV_START, ".svg": SVG_START}
+    for plot, (suffix, start) in itertools.product(drawn, starts.items()):
+        outputs.require_replaceable(folder / f"{plot.name}{suffix}", start)
+    for path in (path for suffix in starts for path in folder.glob(f"by_*{suffix}")):
+        with contextlib.suppress(UserError):  # those of an earlier --by would pass for today's
+            outputs.require_replaceable(path, starts[path.suffix])
+            path.unlink()
+    for plot in drawn:
+        storage.write_text(folder / f"{plot.name}.svg", plot.svg)
+        storage.write_csv(folder / f"{plot.name}.csv", plot.numbers)
 
 
 def of_predictions(page: Path, name: str, table: pd.DataFrame, gallery: Gallery) -> None:
@@ -81,5 +119,9 @@ def of_comparison(
             drawn.append(plots.lines(f"Validation {title} while training", "epoch", title, series))
         spreads = [name for name in table if name.endswith("_sd")]
         shown = table.astype(dict.fromkeys(varied, str)).drop(columns=spreads[2:])
-        content = {"name": folder.absolute().name, "results": shown, "drawn": drawn}
+        content = {
+            "name": "Results" if best.shareable else folder.absolute().name,
+            "results": shown,
+            "drawn": drawn,
+        }
         pages.write(folder / "report.html", "comparison.html", **content, **scores.sections(*best))

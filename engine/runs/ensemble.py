@@ -1,8 +1,10 @@
 """The runs that predict together: one run, or the folds and seeds of a sweep's best setting."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from engine import storage
 from engine.errors import UserError
@@ -21,13 +23,29 @@ class Ensemble:
 
     def held_out(self) -> Scored:
         """Each example as the runs that held it out predicted it."""
-        parts = [run.held_out(self.choices)[self.verdict] for run in self.runs]
-        return pooled(parts).under(self.decision)
+        by_run = [run.held_out(self.choices) for run in self.runs]
+        if any(self.verdict not in by_rule for by_rule in by_run):
+            raise UserError(f"Training stored no predictions under --verdict={self.verdict}.")
+        return pooled([by_rule[self.verdict] for by_rule in by_run]).calibrated(self.decision)
 
     def write(self, sweep: Path) -> None:
         best = {"best": [run.path.name for run in self.runs], "choices": self.choices}
-        settled = {"threshold": self.decision.threshold, "verdict": self.verdict}
+        settled: dict[str, Any] = {"threshold": self.decision.threshold, "verdict": self.verdict}
+        settled["calibration"] = self.decision.calibration.described()
         storage.write_json(sweep / "sweep.json", {"format": formats.FORMAT, **best, **settled})
+
+
+def listed(workdir: str | os.PathLike | Sequence[str | os.PathLike]) -> list[Path]:
+    """The folders in A,B. A name may have commas of its own, as those of a sweep's runs do."""
+    if not isinstance(workdir, str | os.PathLike):
+        return list(map(Path, workdir))
+    pieces, paths = os.fspath(workdir).split(","), []
+    while pieces:
+        starts = (",".join(pieces[:count]) for count in range(len(pieces), 0, -1))
+        whole = next(filter(os.path.isdir, starts), pieces[0])
+        paths.append(Path(whole))
+        pieces = pieces[whole.count(",") + 1 :]
+    return paths
 
 
 def read(path: Path) -> Ensemble:
@@ -39,5 +57,4 @@ def read(path: Path) -> Ensemble:
         raise UserError(f"The sweep in {path} is unfinished. Run its command again to resume it.")
     with formats.naming_damage(path / "sweep.json"):
         runs = [folder.read(path / "runs" / Path(name).name) for name in sweep["best"]]
-        decision = replace(runs[0].decision, threshold=sweep["threshold"])
-        return Ensemble(runs, decision, sweep["verdict"], sweep["choices"])
+        return Ensemble(runs, runs[0].decision_in(sweep), sweep["verdict"], sweep["choices"])

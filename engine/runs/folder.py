@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import pandas as pd
 
 from engine import storage
 from engine.errors import UserError, some
+from engine.evaluation.calibration import Calibration
 from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
 from engine.evaluation.scored import DESCRIPTION, Scored
@@ -62,7 +63,15 @@ class Run:
 
     @property
     def decision(self) -> Decision:
-        return self.targets.decision(self.positive_class, self.metrics.get("threshold"))
+        with formats.naming_damage(self.path / "metrics.json"):
+            return self.decision_in(self.metrics)
+
+    def decision_in(self, stored: dict[str, Any]) -> Decision:
+        """With the threshold and calibration that a run or a sweep stored."""
+        plain = self.targets.decision(self.positive_class)
+        plain = replace(plain, calibration=Calibration.stored(stored.get("calibration")))
+        threshold = stored.get("threshold")
+        return plain if threshold == plain.cut else replace(plain, threshold=threshold)
 
     @property
     def verdict(self) -> str:
@@ -117,12 +126,12 @@ class Run:
         return kept | Exposure({earlier: seen["the epoch"]} if "the epoch" in seen else {})
 
     def held_out(self, choices: Sequence[str] = ()) -> dict[str, Scored]:
-        """The predictions that training stored, by rule over tiles. They need no data."""
+        """The predictions that training stored, by rule over tiles and before calibration."""
         table, decision, path = self.predictions(), self.decision, self.path / "verdicts.npz"
         examples = table[["id"]].merge(self.examples()).assign(label_source=self.labels_from)
         about = (self.exposure(choices), "valid", self.split_method, self.metrics["skipped"])
         by_rule = {self.verdict: table[decision.columns].to_numpy()}
-        if path.exists():
+        if path.exists() or decision.calibration:
             with formats.naming_damage(path), np.load(path) as stored:
                 by_rule = dict(stored)
         return {rule: Scored.of(examples, p, decision, *about) for rule, p in by_rule.items()}
@@ -167,6 +176,22 @@ def begin(run: Run, examples: pd.DataFrame) -> None:
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     with storage.replacing(path) as partial, partial.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
+
+
+def with_its_split(run: Run, index: pd.DataFrame) -> pd.DataFrame:
+    """These examples, each in the split that the run has it in."""
+    own, hashes = run.examples(), ["digest", "fingerprint"]
+    rows = pd.Index(own["id"]).get_indexer(index["id"])
+    same = (own[hashes].to_numpy()[rows] == index[hashes].to_numpy(np.uint64)).any(axis=1)
+    if len(strangers := index["id"][(rows < 0) | ~same]):
+        raise UserError(
+            f"The split of {run.path} cannot be kept: {len(strangers):,} examples are new or have "
+            f"changed ({some(strangers, 2)}). Start from it with --pretrained alone."
+        )
+    kept = index.assign(own_split=index["split"], split=own["split"].to_numpy()[rows])
+    if not {"train", "valid"} <= set(kept["split"]):
+        raise UserError(f"Too few of the examples of {run.path} are left to keep its split.")
+    return kept
 
 
 def require_same_examples(run: Run, examples: pd.DataFrame, features: Sequence[str]) -> None:

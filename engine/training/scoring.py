@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from engine.evaluation.calibration import Calibration
 from engine.models import kernels
 from engine.models.classifier import Classifier, Variables
 from engine.models.layers import Mode
@@ -38,11 +39,12 @@ def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Trained networks of one design, whose probabilities are averaged."""
+    """Trained networks of one design, whose probabilities are averaged and then calibrated."""
 
     model: Classifier
     members: Sequence[Variables]
     views: int
+    calibration: Calibration = field(default_factory=Calibration)
     _placed: dict[NamedSharding, Any] = field(default_factory=dict, init=False)
 
     def __call__(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
@@ -60,7 +62,8 @@ class Scorer:
             waiting.append(([score(own, placed) for own in self._placed[sharding]], real))
             if len(waiting) > 3:  # the devices stay a few batches ahead of the host
                 results.append(self._averaged(*waiting.pop(0)))
-        return np.concatenate(results + [self._averaged(*entry) for entry in waiting])
+        results += [self._averaged(*entry) for entry in waiting]
+        return self.calibration(np.concatenate(results))
 
     def _averaged(self, by_member: list[jax.Array], real: int) -> np.ndarray:
         in_float64 = self.model.targets.decision().in_float64

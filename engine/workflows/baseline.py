@@ -46,7 +46,7 @@ def baseline(
         raise UserError(f"{folder} already holds results. Choose a new --workdir.")
     found, inputs = assembly.find(config)
     assembly.targets(found).decision().as_one_class("`baseline`")
-    data, config = assembly.load(config, found, True, progress)
+    data, config = assembly.load(config.replace(calibrate=False), found, True, progress)
     folds = [assembly.holdout(config.replace(fold=n), data) for n in range(config.folds or 1)]
     progress(Note(folds[0].overview()))
     with outputs.claimed(folder, "baseline.json"):
@@ -70,11 +70,12 @@ def baseline(
         if cumulative:
             table = table.sort_values("features", key=lambda n: n.str.len(), kind="stable")
         summary.write(folder, runs, table, zip(scored, described, strict=True))
-        results = best, best.scores(), assembly.inputs(config, data.features).gallery(data.index)
+        gallery = assembly.inputs(config, data.features).gallery(data.index)
+        results = documents.Results(best, best.scores(), gallery, config.shareable)
         if config.report:
             varied = [name for name in _STAGES if table[name].nunique() > 1]
             documents.of_comparison(folder, table, varied, {}, results, progress)
-        storage.write_json(folder / "metrics.json", results[1])  # last: it marks the job finished
+        storage.write_json(folder / "metrics.json", results.scores)  # last: marks it as finished
     return table
 
 

@@ -18,7 +18,7 @@ from engine.progress import Progress, quiet
 from engine.reports import pages
 from engine.reports.pictures import embedded, mosaic, tinted
 from engine.reports.slide_maps import ScoredSlide
-from engine.workflows.predict import NO_VERDICT, Model
+from engine.workflows.predict import NO_VERDICT, Blend, Model
 
 _TILES_SHOWN = 12
 _RULES = {
@@ -29,7 +29,7 @@ _RULES = {
 
 
 def explain(
-    model: Model,
+    model: Model | Blend,
     image: Path,
     output: Path,
     layer: str = "",
@@ -40,6 +40,8 @@ def explain(
 
     Grad-CAM is of the class or finding `evidence_for`, or else of the one that the model favours.
     """
+    if isinstance(model, Blend):
+        raise UserError("`explain` looks inside one network. Give one run as --workdir.")
     places = {folded(name): place for place, name in enumerate(model.classes)}
     if evidence_for and folded(evidence_for) not in places:
         raise UserError(f"--evidence_for must be one of {some(model.classes, 20)}.")

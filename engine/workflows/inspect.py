@@ -46,17 +46,20 @@ def inspect(config: Config, output: Path, progress: Progress = quiet) -> list[au
     if groups := origin(index, "group"):
         note += f" Groups are from {groups}."
     note += "".join(f" Left out, {why}: {count:,}." for why, count in data.left_out.items())
+    shown, name = findings, Path(config.data or config.config).name
+    if config.shareable:  # a finding's advice may name examples too
+        shown, name, note = [audit.Finding(own.headline, "") for own in findings], "The data", ""
     pages.write(
         output,
         "inspect.html",
-        name=Path(config.data or config.config).name,
+        name=name,
         count=len(index),
-        findings=findings,
+        findings=shown,
         split_note=note,
         counts=_counts(index),
         margin=gallery.margin,
         sizes=_sizes(index.filter(["width", "height"])),
-        samples=_samples(one_by_one(index), gallery),
+        samples={} if config.shareable else _samples(one_by_one(index), gallery),
         **_about_features(index, data.features),
     )
     return findings

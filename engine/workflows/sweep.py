@@ -15,7 +15,7 @@ from engine.config import LABELS, MACHINE, PIXELS, Config, names_in
 from engine.data.dataset import Dataset
 from engine.errors import UserError
 from engine.evaluation import summary
-from engine.evaluation.scored import Scored, cautions
+from engine.evaluation.scored import THRESHOLD, Scored, cautions
 from engine.progress import Advance, Event, Note, Progress, Stopwatch, quiet
 from engine.reports import documents
 from engine.runs import ensemble, formats, outputs
@@ -137,9 +137,9 @@ def _summarise(
         runs = [read(planned[number].path) for number in numbers]
         folds = [run.held_out(choices) for run in runs]
         rule, decision = planned[numbers[0]].holdout.settled(folds)
-        made = choices + ["the threshold"] * (decision.threshold is not None)
+        made = choices + [THRESHOLD] * (decision.threshold is not None)
         ensembles[name] = Ensemble(runs, decision, rule, made)
-        by_run |= {n: f[rule].under(decision) for n, f in zip(numbers, folds, strict=True)}
+        by_run |= {n: f[rule].calibrated(decision) for n, f in zip(numbers, folds, strict=True)}
     scored = [by_run[number] for number in names.index]
     named = [p | {"run": t.path.name} for p, t in zip(points, planned, strict=True)]
     scores = summary.by_run(named, [part.scores(intervals=False) for part in scored])
@@ -156,8 +156,13 @@ def _summarise(
     best.write(folder)
     if base.report:
         first, members = planned[firsts[0]], {name: e.runs for name, e in ranked.items()}
-        results = held_out, overall, first.inputs.gallery(first.holdout.examples)
-        documents.of_comparison(folder, table, varied, members, results, progress)
+        gallery = first.inputs.gallery(first.holdout.examples)
+        results = documents.Results(held_out, overall, gallery, base.shareable)
+        shown = table
+        if base.shareable and (paths := [name for name in varied if name in recipes.PATHS]):
+            shown = table.assign(**{name: table[name].factorize()[0] + 1 for name in paths})
+            members = {f"row {row}": runs for row, runs in enumerate(members.values(), 1)}
+        documents.of_comparison(folder, shown, varied, members, results, progress)
     return table
 
 

@@ -251,16 +251,18 @@ class PlannedRun:
         run = folder.read(path)
         by_rule = holdout.scored(by_input, run.inherited())
         rule, decision = holdout.settled([by_rule])
-        scored = by_rule[rule].under(decision)
+        scored = by_rule[rule].calibrated(decision)
         scores = scored.scores() | {"choices": holdout.choices, "verdict": rule}
         scores |= {"epoch": record.best_epoch, "seconds": seconds}
         storage.write_csv(path / "predictions.csv", scored.table)
-        if len(by_rule) > 1:  # a sweep chooses one rule for all its folds
-            tables = {name: s.table[decision.columns].to_numpy() for name, s in by_rule.items()}
+        if len(by_rule) > 1 or decision.calibration:  # a sweep settles both for all its folds
+            tables = {name: own.probabilities for name, own in by_rule.items()}
             folder.write_arrays(path / "verdicts.npz", tables)
         if config.report:
-            results = scored, scores, self.inputs.gallery(holdout.examples)
-            documents.of_run(path, run, results, self.step.model, recipes.command(run), progress)
+            gallery = self.inputs.gallery(holdout.examples)
+            trained = run, self.step.model, recipes.command(run, config.shareable)
+            results = documents.Results(scored, scores, gallery, config.shareable)
+            documents.of_run(path, results, trained, progress)
         storage.write_json(path / "metrics.json", scores)  # last: it marks the run as finished
 
 

@@ -8,11 +8,11 @@ import pandas as pd
 
 from engine.config import Config
 from engine.data import files
-from engine.data.labels import annotation, tables
+from engine.data.labels import annotation, attributes, tables
 from engine.data.labels.columns import Reading
 from engine.data.labels.folders import Layout
 from engine.data.labels.linking import Linker
-from engine.data.labels.metadata import CANDIDATES, no_match
+from engine.data.labels.metadata import CANDIDATES, describing, no_match
 from engine.data.sources import extras, hdf5, npy, shards, tabular
 from engine.errors import UserError
 
@@ -81,6 +81,17 @@ class Source:
         pairs = zip(ids, link.files.tolist(), strict=True)
         listed = [found[at] if at >= 0 else files.missing(name) for name, at in pairs]
         return files.as_index(listed).assign(split="")
+
+    def attributes(self, ids: pd.Series) -> list[attributes.Column]:
+        """The columns of the tables that describe these files."""
+        if not self.data or shards.is_source(self.data):
+            return []
+        path, paths = self.path, sorted(ids)
+        is_table = path.suffix.lower() in tables.SUFFIXES
+        named = tables.read(files.of_file(path, path.name)) if is_table else None
+        others = files.locations(files.named(self.listing(), CANDIDATES))
+        links = describing(others, named, Linker(paths, Layout(paths).splits), self.reading)[0]
+        return list(attributes.of_links(links))
 
     def _contents(self) -> tuple[pd.DataFrame, tables.Table | None, list[files.Location]]:
         """The images, labelled if they come so; the table that the data is; any others."""
