@@ -2,6 +2,7 @@
 
 _IMAGES = {
     "image_size": 96,
+    "resize": "pad",
     "flips": "horizontal",
     "jitter": 8,
     "contrast": 0.2,

@@ -14,6 +14,7 @@ Part = TypeVar("Part")
 DATA, LABELS, SPLITS, PIXELS = "Data", "Labels", "Splits", "Pixels and tiles"
 MODEL, TRAINING, AUGMENTATION, SCORING = "Model", "Training", "Augmentation", "Scoring"
 _UNSURE = ("ask", "skip", "positive", "negative", "class")
+_RESIZING = ("pad", "area", "nearest", "none")
 MACHINE = "Machine and output"  # the one topic whose settings may change when a run resumes
 
 
@@ -53,8 +54,9 @@ class Config:
     keep_split: bool = _setting(False, SPLITS, "Take the split of the --pretrained run.")
 
     image_size: int = _setting(96, PIXELS, "Side of an image or tile in pixels.", most=4096)
+    image_width: int = _setting(0, PIXELS, "If not square; --image_size is the height.", most=4096)
     channels: int = _setting(3, PIXELS, "Grey or colour.", 1, 3)
-    resize: str = _setting("area", PIXELS, "How other sizes are fitted.", "area", "nearest", "none")
+    resize: str = _setting("area", PIXELS, "For other sizes; pad keeps proportions.", *_RESIZING)
     bit_depth: int = _setting(0, PIXELS, "Bits used in 16-bit files; 0 finds them.", most=16)
     window: str = _setting("", PIXELS, "CENTRE,WIDTH for all DICOM files, as 40,400 for CT.")
     tiles: bool = _setting(False, PIXELS, "Cut each image's tissue into tiles.")
@@ -126,7 +128,22 @@ class Config:
             object.__setattr__(self, name, _checked(setting, getattr(self, name)))
         if self.pretrained == "none":
             object.__setattr__(self, "pretrained", "")
+        if self.image_width == self.image_size:
+            object.__setattr__(self, "image_width", 0)
+        for_squares = {
+            "--tiles": self.tiles,
+            "--crop": self.crop,
+            "--labelled_centre": self.labelled_centre,
+            "--flips=dihedral": self.flips == "dihedral" and self.augment,
+            "--views=8": self.views == 8,
+            "A ViT": self.model == "vit",
+        }
+        for what in (what for what, asked in for_squares.items() if asked and self.image_width):
+            raise UserError(
+                f"{what} needs square images. Change it, or use --resize=pad and no --image_width."
+            )
         for wrong, message in (
+            (0 < self.image_width < 8, "--image_width must be 8 or more."),
             (self.folds == 1, "--folds must be 2 or more."),
             (self.fold >= max(self.folds, 1), "--fold must be less than --folds."),
             (self.valid_fraction == 0, "--valid_fraction must be above 0."),

@@ -29,7 +29,7 @@ _PACKAGE = Path(__file__).parent
 # Inside the package when installed, where it cannot clash with Hugging Face's `datasets`.
 _BUILT_IN = next(filter(Path.is_dir, (_PACKAGE / "datasets", _PACKAGE.parent / "datasets")))
 _SHAPE = ("width", "stages", "crop", "pooling")
-_ARCHITECTURE = ("model", *_SHAPE, "image_size", "channels", "normalise_stain")
+_ARCHITECTURE = ("model", *_SHAPE, "image_size", "image_width", "channels", "normalise_stain")
 _OF_ITS_NETWORK = (*_SHAPE, "freeze", "l2")
 _OF_ITS_TRAINING = ("optimizer", "learning_rate", "schedule", "weight_decay", "epochs")
 _OF_THE_SOURCE = ("pretrained", "workdir", "heads", "pixel_mean", "pixel_std")

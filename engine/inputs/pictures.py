@@ -42,7 +42,10 @@ class Pictures(Inputs):
     def preprocessing(self) -> Any:
         from engine.models import preprocessing
 
-        return preprocessing.Pictures(*self.form.shape[1:], self.crop, self.normalise_stain)
+        form = self.form
+        return preprocessing.Pictures(
+            form.image_size, form.channels, self.crop, self.normalise_stain, form.image_width
+        )
 
     def as_pictures(self, command: str) -> Self:
         return self
@@ -81,7 +84,7 @@ class Pictures(Inputs):
     def _scale(self, index: pd.DataFrame, parent: Settings) -> Settings:
         """Patches are at the parent's resolution, unless it took them as they are and we resize."""
         fixed, microns = parent["tiles"] or parent["resize"] == "none", parent["microns_per_pixel"]
-        resized = (index[["height", "width"]] != self.form.image_size).any(axis=None)
+        resized = (index[["height", "width"]] != list(self.form.shape[:2])).any(axis=None)
         if self.tiling.microns_per_pixel or not microns or (fixed and resized):
             return {}
         return {"microns_per_pixel": microns, "resize": "none" if fixed else self.form.resize}

@@ -23,12 +23,13 @@ class Pictures:
     channels: int
     crop: int
     normalise_stain: bool
+    image_width: int = 0
     augmented = True
     tiny = False  # whether a step costs less than its dispatch, or than sharing it among devices
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.image_size, self.image_size, self.channels
+        return self.image_size, self.image_width or self.image_size, self.channels
 
     def __call__(self, owner: nn.Module, x: Array, dtype: str) -> Array:
         if self.crop:
@@ -47,7 +48,7 @@ class Pictures:
 
     def scoring_batch(self, kernels: Kernels) -> int:
         """Inputs that one device scores at once."""
-        return max(1, kernels.scoring_pixels // self.image_size**2)
+        return max(1, kernels.scoring_pixels // (self.shape[0] * self.shape[1]))
 
 
 def _stain_matched(owner: nn.Module, x: Array) -> Array:

@@ -37,11 +37,18 @@ class Augmentation:
     def _one(self, on: Kernels, key: Array, image: Array) -> Array:
         draws = jax.random.uniform(key, (20,), minval=-1)
         geometry, offset, flips, stain, tone = jnp.split(draws, [6, 8, 11, 17])
-        limits = [self.rotation, self.shear, *[self.shift * len(image)] * 2, *[self.zoom] * 2]
+        height, width = image.shape[:2]
+        limits = [
+            self.rotation,
+            self.shear,
+            self.shift * width,
+            self.shift * height,
+            *[self.zoom] * 2,
+        ]
         if any(limits):
             rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * jnp.array(limits)
             image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
-        image = _window(image, self.crop or len(image), self.jitter, offset)
+        image = _window(image, self.crop or height, self.crop or width, self.jitter, offset)
         moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))
         for move, draw in zip(moves[: _FLIPS[self.flips]], flips, strict=False):
             image = jnp.where(draw > 0, move(image), image)
@@ -75,17 +82,17 @@ def warp(image: Array, rotation: Array, shear: Array, shift: _Pair, zoom: _Pair)
     return (a + (b - a) * across) * (1 - down) + (c + (d - c) * across) * down
 
 
-def _window(image: Array, side: int, jitter: int, offset: Array) -> Array:
-    """The central square, moved by up to `jitter` pixels. Beyond the edge it is mirrored."""
-    margin = (len(image) - side) // 2
+def _window(image: Array, height: int, width: int, jitter: int, offset: Array) -> Array:
+    """The centre, moved by up to `jitter` pixels. Beyond the edge it is mirrored."""
+    margin = (len(image) - height) // 2  # on all sides, since only squares are cropped
     if not jitter:
-        return image[margin : margin + side, margin : margin + side]
+        return image[margin : margin + height, margin : margin + width]
     missing = max(0, jitter - margin)
     image = jnp.pad(image, ((missing, missing), (missing, missing), (0, 0)), "reflect")
     top, left = margin + missing + jnp.rint(offset * (jitter + 0.49)).astype(int)
     rows, channels = image.reshape(len(image), -1), image.shape[2]  # longer runs copy faster
-    window = lax.dynamic_slice(rows, (top, left * channels), (side, side * channels))
-    return window.reshape(side, side, channels)
+    window = lax.dynamic_slice(rows, (top, left * channels), (height, width * channels))
+    return window.reshape(height, width, channels)
 
 
 def restain(on: Kernels, image: Array, gains: Array, offsets: Array) -> Array:

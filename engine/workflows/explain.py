@@ -74,11 +74,12 @@ def _whole(
     config, probabilities = model.config, model.scorer([image[None]], 1)
     target = int(model.decision.choose(probabilities)[0]) if target is None else target
     heat, maps = _look_inside(model, image, target, layer)
-    large = np.atleast_3d(cv2.resize(image, (512, 512), interpolation=cv2.INTER_CUBIC))
+    size = [round(512 * side / max(image.shape[:2])) for side in image.shape[1::-1]]
+    large = np.atleast_3d(cv2.resize(image, size, interpolation=cv2.INTER_CUBIC))
     overlay = ""
     if heat is not None:
         margin = round(256 * (1 - (config.crop or config.image_size) / config.image_size))
-        seen = cv2.resize(heat, (512 - 2 * margin,) * 2, interpolation=cv2.INTER_CUBIC)
+        seen = cv2.resize(heat, [side - 2 * margin for side in size], interpolation=cv2.INTER_CUBIC)
         seen = np.pad(seen, margin, constant_values=np.nan)
         overlay = embedded(tinted(large, seen), 512)
     limits = model.decision.thresholds

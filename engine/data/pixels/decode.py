@@ -37,10 +37,11 @@ class PixelFormat:
     resize: str
     bit_depth: int
     window: str = ""  # CENTRE,WIDTH for DICOM
+    image_width: int = 0  # if it is not `image_size`
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return (self.image_size, self.image_size, self.channels)
+        return (self.image_size, self.image_width or self.image_size, self.channels)
 
     @property
     def chunk(self) -> int:
@@ -112,14 +113,28 @@ def fit(image: np.ndarray, form: PixelFormat) -> np.ndarray:
             problem = NeedsTiles if min(height, width) >= 2 * form.image_size else Unreadable
             raise problem(
                 f"is {width}x{height} pixels, but this model works at a fixed scale "
-                f"on {form.image_size}x{form.image_size}"
+                f"on {form.shape[1]}x{form.shape[0]}"
             )
-        smooth = cv2.INTER_AREA if max(height, width) > form.image_size else cv2.INTER_LINEAR
-        method = cv2.INTER_NEAREST_EXACT if form.resize == "nearest" else smooth
-        image = cv2.resize(image, form.shape[:2], interpolation=method)
+        image = _resized(image, *form.shape[:2], form.resize)
     if channels < form.channels:
         image = cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
     return image.reshape(form.shape)
+
+
+def _resized(image: np.ndarray, rows: int, columns: int, manner: str) -> np.ndarray:
+    """Stretched, or under "pad" in its own proportions, in the middle of black."""
+    (height, width), size = image.shape[:2], (columns, rows)
+    if manner == "pad":
+        scale = min(rows / height, columns / width)
+        size = max(1, round(width * scale)), max(1, round(height * scale))
+    smooth = cv2.INTER_AREA if width > size[0] or height > size[1] else cv2.INTER_LINEAR
+    method = cv2.INTER_NEAREST_EXACT if manner == "nearest" else smooth
+    image = cv2.resize(image, size, interpolation=method)
+    if size == (columns, rows):
+        return image
+    across, down = columns - size[0], rows - size[1]
+    margins = down // 2, down - down // 2, across // 2, across - across // 2
+    return cv2.copyMakeBorder(image, *margins, cv2.BORDER_CONSTANT)
 
 
 def picture(location: Location, form: PixelFormat, provisional: bool = False) -> np.ndarray:

@@ -62,6 +62,8 @@ class Slide:
 
     def __init__(self, location: Location, tiling: Tiling) -> None:
         self._form, self._skip_edges = tiling.pixels, tiling.skip_edges
+        if self._form.shape[0] != self._form.shape[1]:
+            raise Unreadable("needs tiles, which are square, and this model has an --image_width")
         self._pyramid = pyramids.open_pyramid(location, tiling.cache_dir, self._form.window)
         self.width, self.height = self._pyramid.width, self._pyramid.height
         self.origin, self.patient = self._pyramid.origin, self._pyramid.patient
