@@ -16,6 +16,7 @@ _REFERENCE = _PATCHES | {
     "learning_rate": 1e-3,
     "schedule": "constant",
     "batch_size": 32,
+    "norm_group": 0,
     "epochs": 10,
     "patience": 3,
     "balanced_subset": 40_000,  # the training part of 50,000 per class

@@ -60,7 +60,8 @@ def classifier(
     if isinstance(published, ViT):
         published.require_whole_patches(config.crop or config.image_size, bool(config.crop))
     network = Adapted(builder(config, outputs)) if builder else ours.network(outputs, published)
-    return Classifier(taking.preprocessing(), network, targets, compute_type(config.precision))
+    arithmetic = compute_type(config.precision), config.deterministic
+    return Classifier(taking.preprocessing(), network, targets, *arithmetic)
 
 
 def find(config: Config, run: Run | None = None) -> tuple[pd.DataFrame, Inputs]:

@@ -80,8 +80,9 @@ class Config:
 
     epochs: int = _setting(0, TRAINING, "Passes over the data; 0 suits the data.")
     batch_size: int = _setting(0, TRAINING, "Over all devices; 0 suits the data.")
+    norm_group: int = _setting(32, TRAINING, "Images that share BatchNorm's statistics; 0 all.")
     optimizer: str = _setting("muon", TRAINING, "", "sgd", "adam", "adamw", "rmsprop", "muon")
-    learning_rate: float = _setting(0.0, TRAINING, "The peak rate; 0 suits the optimizer.")
+    learning_rate: float = _setting(0.0, TRAINING, "The peak rate; 0 suits optimizer and batch.")
     layer_decay: float = _setting(0.0, TRAINING, "A stage's rate over the next's; 0 suits.", most=1)
     schedule: str = _setting("linear", TRAINING, "", "constant", "linear", "cosine", "step")
     momentum: float = _setting(0.9, TRAINING, "Of SGD and Muon.", most=0.999)
@@ -114,6 +115,7 @@ class Config:
     precision: str = _setting("auto", MACHINE, "bfloat16 on a GPU.", "auto", "float32", "bfloat16")
     accumulate: int = _setting(1, MACHINE, "Take each batch in this many parts, to save memory.")
     remat: bool = _setting(False, MACHINE, "Compute activations twice, to save memory.")
+    deterministic: bool = _setting(False, MACHINE, "The same bits every time on a GPU, slower.")
     checkpoint_seconds: float = _setting(60.0, MACHINE, "Time between checkpoints in an epoch.")
     report: bool = _setting(True, MACHINE, "Write report.html and TensorBoard events.")
     shareable: bool = _setting(False, MACHINE, "No pictures, ids, groups or paths in pages.")

@@ -11,7 +11,7 @@ from samples import tiny
 
 import engine
 from engine import assembly
-from engine.data.feeds.lanes import Batch
+from engine.data.feeds.lanes import Batch, Seating
 from engine.data.stores import InMemory
 from engine.models import introspection
 from engine.models.layers import Mode
@@ -44,7 +44,11 @@ def one_step(published, count=1, **settings):
     variables["params"]["network"]["output"] = head
     batch = Batch(np.tile(IMAGES, (1, 3, 3, 1)), np.arange(12) % 2, np.arange(12, dtype="f") / 6)
     state = plan.first_state(variables, 0, 1.0, 10)
-    trainer = step.trainer(plan, devices.by_lane(12, count)).lower(state, batch).compile()
+    trainer = (
+        step.trainer(plan, Seating(12, 1, count), devices.by_lane(12, count))
+        .lower(state, batch)
+        .compile()
+    )
     after = trainer(state, batch)
     moved = jax.tree.map(np.subtract, after.variables, variables)["params"]["network"]
     flat = {name: np.concatenate(jax.tree.leaves(layer), None) for name, layer in moved.items()}

@@ -2,6 +2,7 @@
 
 import copy
 import signal
+import threading
 
 import jax
 import numpy as np
@@ -13,8 +14,9 @@ from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.stores import InMemory
 from engine.errors import Interrupted, PatchjetError
+from engine.models import kernels
 from engine.models.preprocessing import Rows
-from engine.progress import Stopwatch, quiet
+from engine.progress import Advance, Stopwatch, quiet
 from engine.training import devices, dispatch, initial_weights
 from engine.training.loop import Loop
 from engine.training.step import Learning, Step
@@ -68,6 +70,39 @@ def test_the_loop_moves_nothing_between_host_and_devices_unasked(group, feed):
     with jax.transfer_guard("disallow"):
         (probabilities,) = trained(group(one))
     assert (probabilities.argmax(1) == LABELS[:20]).mean() > 0.8
+
+
+@pytest.mark.parametrize(("feed", "steps"), [(feeds.ResidentFeed, 5), (feeds.StreamFeed, 4)])
+def test_many_steps_in_a_dispatch_learn_what_single_ones_do(feed, steps, monkeypatch):
+    def interrupted(store, most):
+        monkeypatch.setattr(kernels.CPU, "steps_per_dispatch", most)
+        group = dispatch.Alone(trainee(store=store, feed=feed, most_devices=3))
+        with pytest.raises(Interrupted), jax.transfer_guard("disallow"):
+            trained(group, lambda e: isinstance(e, Advance) and signal.raise_signal(signal.SIGINT))
+        return group.steps, int(store.saved[0].step)
+
+    single, store = trainee(), Memory()
+    wanted = trained(dispatch.Alone(single))
+    assert interrupted(store, 1) == (1, 1)
+    assert interrupted(store, 6) == (steps, 1 + steps)  # and an epoch has nine
+    resumed = trainee(store=store, feed=feed, most_devices=3)
+    np.testing.assert_allclose(trained(dispatch.Alone(resumed)), wanted, atol=1e-5)
+    np.testing.assert_allclose(losses(resumed), losses(single), atol=1e-5)
+    assert store.saved[0].step == 27
+
+
+def test_training_goes_on_while_a_checkpoint_is_written():
+    advanced, events, waits = threading.Event(), [], []
+
+    def progress(event):
+        events.append(event)
+        if len(events) == 2:
+            advanced.set()
+
+    one = trainee(checkpoint_seconds=0)
+    one.save = lambda state, _, record: waits.append((advanced.wait(10), len(record.history)))
+    trained(dispatch.Alone(one), progress)
+    assert (waits[0], waits[-1]) == ((True, 0), (True, 3))
 
 
 def test_each_epoch_has_its_own_order_and_its_own_totals():

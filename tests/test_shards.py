@@ -57,9 +57,9 @@ def test_shards_give_the_examples_of_the_loose_files(packed):
 @pytest.mark.parametrize("source", [0, 1], ids=["loose", "shards"])
 def test_the_stream_gives_the_resident_feeds_batches_and_each_example_once(packed, source):
     rows, lanes = np.arange(59), Lanes(59, 4, feeds.SHARD_RUN if source else 1)
-    examples, sharding = Batch(rows, rows, np.ones(59)), devices.by_lane(4)
-    resident = feeds.ResidentFeed(survey(packed[source]).inputs, examples, lanes, sharding)
-    stream = feeds.StreamFeed(survey(packed[source], False).inputs, examples, lanes, sharding)
+    examples, sharding = Batch(rows, rows, np.ones(59)), devices.by_lane(4, 3)
+    resident = feeds.ResidentFeed(survey(packed[source]).store, examples, lanes, sharding)
+    stream = feeds.StreamFeed(survey(packed[source], False).store, examples, lanes, sharding)
     wanted = jax.device_get(list(resident.batches(3, 1)))
     for first in (0, 11):
         np.testing.assert_equal(jax.device_get(list(stream.batches(3, 1, first))), wanted[first:])

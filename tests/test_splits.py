@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Config, UserError
-from engine.data.feeds.lanes import Lanes
+from engine.data.feeds.lanes import Lanes, Seating
 from engine.data.labels import audit, splits
 from engine.data.labels.strata import ByClass
 
@@ -81,6 +81,29 @@ def test_padding_shows_each_example_once_an_epoch(count, width, run, epoch):
     positions, real = (np.take_along_axis(a, lanes.order(0, epoch), 1) for a in lanes.layout())
     assert sorted(positions[real]) == list(range(count))
     assert lanes.collect(lanes.layout()[0].T).tolist() == list(range(count))
+
+
+@pytest.mark.parametrize("run", [1, 8])
+def test_groups_of_lanes_mix_classes_that_are_sorted(run):
+    lanes = Lanes(5001, 128, run).in_groups(32, seed=0)
+    positions, real = lanes.layout()
+    assert sorted(positions[real]) == list(range(5001))
+    by_group = np.take_along_axis(positions, lanes.order(0, 0), 1).reshape(4, 32, -1)
+    assert np.abs((by_group > 2500).mean(1) - 0.5).max() < 0.35
+    assert (positions != lanes.in_groups(32, seed=1).layout()[0]).mean() > 0.9
+    assert (np.diff(positions) == 1).mean() == pytest.approx(1 - 1 / run, abs=0.02)
+    assert (np.diff(lanes.in_groups(0, seed=0).layout()[0][:-1]) == 1).all()
+
+
+@given(st.integers(1, 600), st.sampled_from([0, 4, 32]), st.integers(1, 24))
+def test_every_lane_has_one_place_and_no_groups_place_holds_anothers_lane(width, least, count):
+    groups = Lanes(1, width).in_groups(least, 0).groups
+    seating = Seating(width, groups, count)
+    seated, size = seating.lane_at(), width // groups
+    assert seated[seated >= 0].tolist() == list(range(width))
+    assert size >= min(least, width)
+    room = seating.places * seating.span // seating.groups_per_device
+    assert (np.flatnonzero(seated >= 0) // room == np.arange(width) // size).all()
 
 
 def patients(*holdings, size=3):

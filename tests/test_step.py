@@ -4,16 +4,18 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from models import classifier, drawn
 from scipy.special import log_softmax
 
 from engine.config import AUGMENTATION, Config, names_in
 from engine.data.feeds import feeds
-from engine.data.feeds.lanes import Batch
+from engine.data.feeds.lanes import Batch, Seating
 from engine.data.stores import InMemory
 from engine.models import kernels
-from engine.models.layers import Dropout, Mode
+from engine.models.groups import Groups
+from engine.models.layers import Dropout, Mode, Norm
 from engine.training import devices, initial_weights, optimizers, scoring, step
 
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -33,12 +35,20 @@ class Attending(nn.Module):
         return nn.Dense(1, name="output")(x.mean(1))
 
 
+class Normed(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        rows = x.reshape(-1, 16, 3)
+        rows = nn.BatchNorm(not train, axis=(1, 2), momentum=0.5)(rows, mask=rows > 0.4)
+        return nn.Dense(1, name="output")(rows.reshape(len(x), -1))
+
+
 def planned(dtype="float32", module=None, **settings):
     config = Config(**{"image_size": 16, "schedule": "constant"} | settings)
     return step.Step(classifier(config, 2, dtype, module), config.part(step.Learning))
 
 
-def prepared(count, learning_rate=0, weights=(1,) * 16, **settings):
+def prepared(count, learning_rate=0, weights=(1,) * 16, groups=1, **settings):
     """The step over `count` devices, its first state, and a batch of bars and blocks."""
     plan, rng, labels = planned(**settings), np.random.default_rng(0), np.arange(16) % 2
     side = plan.model.preprocessing.image_size
@@ -48,8 +58,10 @@ def prepared(count, learning_rate=0, weights=(1,) * 16, **settings):
     assert sharding.mesh.size == count
     rate = learning_rate or optimizers.USUAL_RATES[plan.learning.descent.optimizer]
     state = jax.device_put(plan.first_state(variables, 0, rate, 100), devices.everywhere(sharding))
-    batch = jax.device_put(Batch(images, labels, np.float32(weights)), sharding)
-    return step.trainer(plan, sharding), state, batch
+    seating = Seating(16, groups, count)
+    images, labels, weights = map(seating.seated, (images, labels, np.float32(weights)))
+    batch = jax.device_put(Batch(images, labels, weights * (seating.lane_at() >= 0)), sharding)
+    return step.trainer(plan, seating, sharding), state, batch
 
 
 def flat(variables):
@@ -66,16 +78,45 @@ def losses(trainer, state, batch, steps):
 
 
 @pytest.mark.parametrize(
-    "network", [{"model": "cnn7_bn", "flips": "dihedral"}, {"module": Attending()}]
+    ("network", "counts"),
+    [
+        ({"model": "cnn7_bn", "flips": "dihedral"}, [4]),
+        ({"module": Attending()}, [4, 7]),
+        ({"module": Normed()}, [7]),
+        ({"width": 4, "stages": 2, "flips": "both"}, [7]),  # the last device is empty
+        ({"width": 4, "stages": 2, "groups": 2}, [2, 7]),  # three devices to a group
+        ({"width": 4, "stages": 2, "groups": 4}, [3]),  # two empty groups
+    ],
 )
-def test_one_and_four_devices_take_the_same_step(network):
+def test_any_number_of_devices_takes_the_same_step(network, counts):
     """With BatchNorm, dropout and augmentation, each of which could depend on the devices."""
     moves = []
-    for count in (1, 4):
+    for count in (1, *counts):
         trainer, state, batch = prepared(count, optimizer="sgd", **network)
-        before = flat(state.variables)
-        moves.append(flat(trainer(state, batch).variables) - before)
-    np.testing.assert_allclose(*moves, atol=2e-3 * np.abs(moves[0]).max())
+        before = jax.tree.map(np.array, state.variables)
+        for _ in range(1 + ("width" in network)):  # jet's head begins at zero
+            state = trainer(state, batch)
+        moves.append(
+            [flat(state.variables[k]) - flat(before[k]) for k in ("params", "batch_stats")]
+        )
+    for other in moves[1:]:
+        for got, wanted in zip(other, moves[0], strict=True):
+            np.testing.assert_allclose(got, wanted, atol=2e-3 * np.abs(wanted).max())
+
+
+def test_each_group_is_normalised_as_flax_would_normalise_it_alone():
+    x = np.random.default_rng(0).normal(np.arange(12)[:, None, None], size=(12, 5, 3)).astype("f")
+    variables = nn.BatchNorm(False).init(jax.random.key(0), x)
+    mode = Mode(keys=jax.random.split(jax.random.key(0), 12), groups=Groups(Seating(12, 3)))
+    got, moved = Norm(0.99).apply(variables, x, mode, mutable=True)
+    alone = [nn.BatchNorm(False).apply(variables, own, mutable=True) for own in np.split(x, 3)]
+    np.testing.assert_allclose(got, np.concatenate([y for y, _ in alone]), atol=1e-4)
+    np.testing.assert_allclose(flat(moved), np.mean([flat(own) for _, own in alone], 0), rtol=1e-5)
+
+
+def test_devices_that_hold_whole_groups_exchange_once_a_step():
+    trainer, state, batch = prepared(2, width=4, stages=2, groups=2, optimizer="sgd")
+    assert re.findall(COLLECTIVE, trainer.lower(state, batch).compile().as_text()) == ["all-reduce"]
 
 
 def test_attention_drops_other_weights_for_each_example_and_keeps_its_mask():
@@ -149,12 +190,44 @@ def test_every_optimizer_learns(optimizer):
 
 
 def test_muon_orthogonalises_hidden_kernels_and_leaves_the_output_layer_to_adam():
-    optimizer = planned(model="dense1", weight_decay=0).optimizer
+    optimizer = planned(model="dense1", weight_decay=0).optimizer()
     weights = {name: {"kernel": np.zeros((2, 2), np.float32)} for name in ("hidden", "output")}
     gradients = jax.tree.map(lambda _: np.float32([[1, 0.01], [0.01, 1]]), weights)
     moves, _ = jax.jit(optimizer.update)(gradients, optimizer.init(weights), weights)
     corners = {name: move["kernel"][0, 1] / move["kernel"][0, 0] for name, move in moves.items()}
     assert corners == pytest.approx({"hidden": 0, "output": 1}, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("on", "dtype", "tolerance"),
+    [
+        (kernels.CPU, "float32", 1e-4),
+        (kernels.PORTABLE, "float32", 1e-4),
+        (kernels.PORTABLE, "bfloat16", 0.04),
+    ],
+)
+def test_muon_moves_and_keeps_what_optaxs_does(on, dtype, tolerance):
+    def as_matrix(x):
+        return optax.contrib.MuonDimensionNumbers(range(x.ndim - 1), -1) if x.ndim > 1 else None
+
+    def third(optimizer):
+        state = optimizer.init(weights)
+        for own in gradients:
+            moves, state = optimizer.update(own, state, weights)
+        return jax.tree.leaves((moves, state))
+
+    rng, shapes = np.random.default_rng(0), {"a": (3, 3, 4, 6), "b": (5, 9), "c": (7, 7), "d": (6,)}
+    weights, *gradients = (
+        {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        for _ in range(4)
+    )
+    numbers = {"muon_weight_dimension_numbers": lambda own: jax.tree.map(as_matrix, own)}
+    theirs = optax.contrib.muon(
+        1, ns_steps=3, beta=0.9, weight_decay=0.1, consistent_rms=0.2, **numbers
+    )
+    ours = planned(dtype).optimizer(on)
+    for got, wanted in zip(*(jax.jit(lambda o=o: third(o))() for o in (ours, theirs)), strict=True):
+        assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("network", [{"width": 8, "stages": 2}, {"module": Attending()}])
@@ -175,7 +248,7 @@ def test_no_trick_of_the_cpus_reaches_a_gpus_programs(monkeypatch):
     def tricks():
         train, score = step.trainer.__wrapped__, scoring.scorer.__wrapped__
         traced = [
-            train(plan, sharding).trace(state, batch),
+            train(plan, Seating(16), sharding).trace(state, batch),
             score(plan.model, 2, sharding).trace(state.variables, batch.inputs),
         ]
         text = "".join(t.lower(lowering_platforms=("cuda",)).as_text() for t in traced)

@@ -55,7 +55,9 @@ def test_an_unfinished_run_resumes_on_its_own_split_and_scale(root, name, data, 
     config = engine.configure("images", **given, **settings)
     with pytest.raises(UserError, match="--epochs was 4 and is now 5"):
         engine.train(config.replace(epochs=5))
-    assert_as_released(engine.train(config).predictions(), root, name)
+    run = engine.train(config)
+    assert_as_released(run.predictions(), root, name)
+    assert (config.norm_group, run.config.norm_group) == (32, 0)
 
 
 def test_a_file_that_is_no_longer_taken_does_not_stop_a_resume(root):

@@ -15,10 +15,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import engine
 from engine import assembly, storage
+from engine.data.feeds.lanes import Seating
 from engine.progress import Advance, EpochEnded, quiet
 from engine.reports import pages
 from engine.runs import checkpoints
-from engine.workflows.train import load_data
+from engine.training import sizes
+from engine.workflows.train import PlannedRun, load_data
 
 
 def test_the_run_folder_is_as_documented(run):
@@ -80,6 +82,32 @@ def test_a_cpu_is_never_queued_enough_steps_to_deadlock(tmp_path):
     engine.train(tiny(data, tmp_path / "run", model="dense1", batch_size=2), events.append)
     seen = [e.done for e in events if isinstance(e, Advance) and e.stage == "epoch 3/3"]
     assert 0 < np.diff(seen).max() <= 2 * 8
+
+
+def test_a_large_batch_has_groups_and_a_higher_rate_unless_it_is_a_references(images, tmp_path):
+    def planned(config, **changes):
+        given = engine.configure(config, data=images, workdir=tmp_path, **small | changes)
+        plan = PlannedRun(*load_data(given, quiet, None), given, None, None)
+        shapes = plan.step.model.shapes()
+        state = plan.step.first_state(jax.tree.map(lambda x: np.zeros(x.shape), shapes), 0, 0, 1)
+        return plan.trainee(state).training.lanes.groups, plan.config.learning_rate
+
+    small = {"image_size": SIDE, "batch_size": 64, "stages": 1}
+    assert planned("pcam", batch_size=16) == (1, 0.005)
+    assert planned("pcam") == (2, 0.01)
+    assert planned("pcam", learning_rate=0.1, model="dense1") == (1, 0.1)
+    assert planned("pcam:reference") == (1, 0.001)
+
+
+@pytest.mark.parametrize(
+    ("batch", "gpus", "advised"), [(512, 1, 0), (512, 2, 0), (512, 6, 1536), (3200, 12, 0)]
+)
+def test_idle_gpus_are_told_the_batch_that_would_feed_them(batch, gpus, advised):
+    def advice(batch):
+        return sizes.to_feed(Seating(batch, batch // 32, gpus), 32, (96, 96, 3), 176_000)
+
+    assert re.findall(r"--batch_size=(\d+)", advice(batch)) == [str(advised)] * bool(advised)
+    assert not advice(advised or batch)
 
 
 def test_early_stopping_keeps_the_best_epoch(images, tmp_path):

@@ -28,6 +28,8 @@ class Bench:
     scratch: Path
     progress: Progress
     rows: list[dict[str, Any]] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    caveat: str = ""  # begins every title
 
     def __post_init__(self) -> None:
         self.workloads, self.cache = Workloads(self.data, self.scratch), self.fresh()
@@ -73,13 +75,22 @@ class Bench:
         values = {name: result.get(figure, "missing") for name, result in results.items()}
         ours, *others = values.values()
         peers = [value for value in others if value != "missing"]
-        row: dict[str, Any] = {"title": title, "figure": figure, "values": values, "runs": results}
+        row: dict[str, Any] = {
+            "title": self.caveat + title,
+            "figure": figure,
+            "values": values,
+            "runs": results,
+        }
         if compared and peers and figure in ("seconds", RATE):
             row["speedup"] = min(peers) / ours if figure == "seconds" else ours / max(peers)
         self.rows.append(row)
         about = {"suite": self.suite, "data": self.data or "synthetic", "repeats": self.repeats}
         storage.write_json(self.output, about | processes.machine() | {"rows": self.rows})
-        self.progress(Note(line(row)))
+        self.say(line(row))
+
+    def say(self, text: str) -> None:
+        self.lines.append(text)
+        self.progress(Note(text))
 
 
 def line(row: dict[str, Any]) -> str:

@@ -1,8 +1,8 @@
 """One pass over what matters on a GPU node, with no network, TensorFlow or real data."""
 
-from engine.benchmark import inference, processes
+from engine.benchmark import inference
 from engine.benchmark.bench import Bench
-from engine.benchmark.job import RATE, Job
+from engine.benchmark.job import RATE, Job, Result
 from engine.benchmark.training import CNN7_BN
 from engine.errors import PatchjetError, UserError
 
@@ -12,27 +12,56 @@ _MOST_BF16_DIFFERENCE = 0.02
 
 
 def suite(bench: Bench) -> None:
-    gpus = len(processes.machine()["hardware"]["gpus"])
+    # JAX is asked, since it falls back to the CPU on a node whose GPUs it cannot use.
+    gpus = bench.job(Job("gpus"))["gpus"]
     if not gpus and not bench.examples:
-        raise UserError("No GPU was found. To rehearse this suite on a CPU, add --examples=1000.")
-    count = bench.examples or 220_025
-    step = Job("step", batch_size=1024 * gpus or 32)
+        raise UserError(
+            "JAX finds no GPU. Install 'jax[cuda13]' on a node that has one, or rehearse this "
+            "suite on the CPU with --examples=1000."
+        )
+    bench.caveat = "" if gpus else "CPU rehearsal: "
     check = bench.job(Job("precision"))
     bench.row("first loss, bfloat16 against float32", "relative_difference", {"patchjet": check})
     if check["relative_difference"] > _MOST_BF16_DIFFERENCE:
         raise PatchjetError("bfloat16 disagrees with float32 here. Train with --precision=float32.")
+    count = bench.examples or 220_025
+    _default_recipe(bench, gpus, count)
+    _reference(bench, gpus, count)
 
-    one_device = step._replace(batch_size=step.batch_size // max(gpus, 1))
-    alone, together = bench.job(one_device._replace(task="step_on_one_device")), bench.job(step)
+
+def _scaling(bench: Bench, name: str, each: Job, gpus: int) -> tuple[Result, Result]:
+    """The step on one device, and on all with as many images each."""
+    alone = bench.job(each._replace(task="step_on_one_device"))
+    if gpus == 1:
+        return alone, alone
+    together = bench.job(each._replace(batch_size=each.batch_size * max(gpus, 1)))
+    bench.row(f"{name}, scaling", RATE, {"all devices": together, "one device": alone})
+    return alone, together
+
+
+def _default_recipe(bench: Bench, gpus: int, count: int) -> None:
+    each = Job("step", recipe="pcam", batch_size=512 if gpus else 32)
+    alone, together = _scaling(bench, "pcam", each, gpus)
+    bench.row(f"pcam's step on one device, batch {each.batch_size}", RATE, {"patchjet": alone})
+    flags = "--config=pcam", "--width=48", f"--batch_size={each.batch_size * max(gpus, 1)}"
+    trained = bench.train(bench.workloads.folder(count).path, *flags, "--epochs=2")
+    bench.row("pcam, a whole epoch", RATE, {"epoch": trained, "step alone": together})
+
+
+def _reference(bench: Bench, gpus: int, count: int) -> None:
+    size = 1024 if gpus else 32
+    each = Job("step", batch_size=size, norm_group=size)
+    alone, together = _scaling(bench, "cnn7_bn", each, gpus)
     small = bench.workloads.folder(min(count // 4, 32_768))
-    ordinary = one_device._replace(task="ordinary", manifest=small.manifest)
-    results = {
-        "patchjet": alone if gpus else together,
-        "pytorch": bench.job(one_device, "pytorch"),
-        "pytorch DataLoader": bench.job(ordinary, "pytorch"),
+    results = {"patchjet": alone if gpus else together}
+    peers = {
+        "pytorch": each,
+        "pytorch DataLoader": each._replace(task="ordinary", manifest=small.manifest),
     }
+    alike = bool(bench.job(Job("gpus"), "pytorch").get("gpus")) == bool(gpus)
+    for name, job in peers.items():
+        results[name] = bench.job(job, "pytorch") if alike else {"missing": "on another device"}
     bench.row("cnn7_bn on one GPU" if gpus else "cnn7_bn", RATE, results)
-    bench.row("scaling", RATE, {"all devices": together, "one device": alone})
 
     floors = bench.job(Job("floors", small.path))
     by_memory = 1000 * floors["memory_gb_per_second"] / _MB_PER_IMAGE
@@ -41,9 +70,9 @@ def suite(bench: Bench) -> None:
     bench.row("host batches to the devices", "transferred_per_second", {"patchjet": floors})
 
     data, run = bench.workloads.folder(count), bench.fresh()
-    settings = (*CNN7_BN, "--epochs=2", f"--batch_size={step.batch_size}")
-    trained = bench.train(data.path, *settings, run=run, cold=True)
-    bench.row("a whole epoch", RATE, {"epoch": trained, "step alone": together})
+    sizes = f"--batch_size={size * max(gpus, 1)}", f"--norm_group={size}"
+    trained = bench.train(data.path, *CNN7_BN, "--epochs=2", *sizes, run=run, cold=True)
+    bench.row("cnn7_bn, a whole epoch", RATE, {"epoch": trained, "step alone": together})
     idle = max(0.0, 1 - trained[RATE] / together[RATE])
     bench.row("time that the devices wait", "share", {"patchjet": {"share": idle}})
     _, predicted = inference.submission(bench, run, count, cold=True)

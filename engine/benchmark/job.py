@@ -23,6 +23,8 @@ class Job(NamedTuple):
     patience: int = 0
     views: int = 1
     augmentation: dict[str, Any] | None = None  # ImageDataGenerator's arguments
+    norm_group: int = 0  # the peers take BatchNorm's statistics over a device's whole batch
+    recipe: str = ""  # for our step: all its settings, in place of the network and optimizer above
 
     @property
     def shape(self) -> tuple[int, int, int]:

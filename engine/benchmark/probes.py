@@ -4,6 +4,7 @@ import functools
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import psutil
 
 from engine import assembly, host, parallel, recipes
 from engine.benchmark.job import RATE, Job, Result, serve, step_rate
+from engine.benchmark.programs import Programs
 from engine.config import Config
 from engine.data import dataset, files, sources
 from engine.data.feeds import feeds
@@ -18,47 +20,52 @@ from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.pixels import decode
 from engine.data.stores import InMemory
 from engine.progress import Advance, EpochEnded, Event, quiet
-from engine.targets import OneClass
-from engine.training import devices, initial_weights
-from engine.training.step import Learning, Step, trainer
+from engine.training import devices, dispatch, initial_weights
 from engine.workflows.predict import load
 from engine.workflows.train import train
 
 _WINDOW_SECONDS = 12
+_RESIDENT_BATCHES = 32
+_ENDLESS = 10**9  # steps
 
 
 def _random_images(job: Job, count: int) -> np.ndarray:
     return np.random.default_rng(0).integers(256, size=(count, *job.shape), dtype=np.uint8)
 
 
-def _steps(job: Job, precision: str, most_devices: int | None = None) -> Callable[[int], float]:
-    """run(n), which takes n more steps on one batch, and gives the sum of all losses so far."""
+def _steps(
+    job: Job, precision: str, most_devices: int | None = None, batches: int = _RESIDENT_BATCHES
+) -> tuple[Callable[[int], float], int]:
+    """run(n), which takes n more dispatches and sums all losses so far; and the images in one."""
     config = Config(model=job.model, image_size=job.image_size, channels=job.channels)
-    config = config.replace(optimizer=job.optimizer, schedule="constant")
-    model = assembly.classifier(
-        config.replace(precision=precision), assembly.inputs(config), OneClass(("0", "1"))
-    )
-    step = Step(model, config.part(Learning))
-    images, rows = _random_images(job, job.batch_size), np.arange(job.batch_size, dtype=np.int32)
-    sharding = devices.by_lane(job.batch_size, most_devices)
-    batch = jax.device_put(Batch(images, rows % 2, np.ones(len(rows), np.float32)), sharding)
-    state = step.first_state(initial_weights.fresh(step, 0, InMemory(images), rows), 0, 1e-3, 1)
-    state, train = jax.device_put(state, devices.everywhere(sharding)), trainer(step, sharding)
+    config = config.replace(optimizer=job.optimizer, schedule="constant", norm_group=job.norm_group)
+    config = recipes.configure(job.recipe) if job.recipe else config
+    config = config.replace(precision=precision, batch_size=job.batch_size)
+    sharding, rows = devices.by_lane(job.batch_size, most_devices), np.arange(job.batch_size)
+    programs = Programs(config, sharding, batches * job.batch_size)
+    step, store = programs.step, InMemory(_random_images(job, job.batch_size))
+    examples = (np.tile(column, batches) for column in (rows, rows % 2, np.ones(len(rows))))
+    feed = feeds.ResidentFeed(store, Batch(*examples), programs.lanes, sharding)
+    state = step.first_state(initial_weights.fresh(step, 0, store, rows), 0, 1e-3, _ENDLESS)
+    state, train = jax.device_put(state, devices.everywhere(sharding)), programs.train()[0]
+    work: Any = next(feed.batches(0))
+    if programs.steps > 1:
+        work = dispatch.as_work(next(feed.stretches(0, 0, 0))._replace(stop=_ENDLESS), 0, sharding)
 
     def run(count: int) -> float:
         nonlocal state
         for chunk in parallel.chunks(range(count), devices.most_queued_steps()):  # as the loop does
             for _ in chunk:
-                state = train(state, batch)
+                state = train(state, work)
             jax.block_until_ready(state)
         return float(np.array(state.totals)[0])
 
-    return run
+    return run, programs.steps * job.batch_size
 
 
 def precision(job: Job) -> Result:
     """How far the first step's loss in bfloat16 is from that in float32."""
-    exact, rounded = (_steps(job, kind)(1) for kind in ("float32", "bfloat16"))
+    exact, rounded = (_steps(job, kind, batches=1)[0](1) for kind in ("float32", "bfloat16"))
     return {"relative_difference": abs(rounded / exact - 1)}
 
 
@@ -191,14 +198,15 @@ if __name__ == "__main__":
     host.collect_rarely()  # as the command line does
     devices.prepare()
     serve(
+        gpus=lambda job: {"gpus": sum(device.platform == "gpu" for device in jax.devices())},
         precision=precision,
         floors=floors,
         index=index,
         read=read,
         arrays=arrays,
         slide=slide,
-        step=lambda job: step_rate(_steps(job, "auto"), job.batch_size),
-        step_on_one_device=lambda job: step_rate(_steps(job, "auto", 1), job.batch_size),
+        step=lambda job: step_rate(*_steps(job, "auto")),
+        step_on_one_device=lambda job: step_rate(*_steps(job, "auto", 1)),
         load=load_only,
         resident=lambda job: _watched(job, "resident", whole=False),
         stream=lambda job: _watched(job, "stream", whole=False),

@@ -48,12 +48,13 @@ def machine() -> Result:
     return {"hardware": hardware, "versions": versions}
 
 
-def run_python(arguments: list[str], cache: Path, status: int = 0) -> Result:
+def run_python(arguments: list[str], cache: Path, status: int = 0, **variables: str) -> Result:
     """Wall time, peak memory and output of a Python process that keeps its caches in `cache`."""
     environment = {
         **{variable: str(value) for (variable, _), value in host.ALLOCATOR.items()},
         "HF_HOME": str(host.user_cache().parent / "huggingface"),  # downloads are not timed twice
         **os.environ,
+        **variables,
         "XDG_CACHE_HOME": str(cache),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, sys.path)]),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import host
-from engine.benchmark import accuracy, gpu, inference, scale, training
+from engine.benchmark import accuracy, compiled, gpu, inference, scale, training
 from engine.benchmark.bench import Bench
 
 SUITES = {
@@ -17,12 +17,13 @@ SUITES = {
     "scale": scale.full_size,
     "accuracy": accuracy.time_to_accuracy,
     "gpu": gpu.suite,
+    "compiled": compiled.suite,
 }
 
 
-def run(suite: str, cache_dir: str, **options: Any) -> list[dict[str, Any]]:
-    """The suite's rows. `options` are the other fields of `Bench`."""
+def run(suite: str, cache_dir: str, **options: Any) -> list[str]:
+    """A line for each of the suite's results. `options` are the other fields of `Bench`."""
     with tempfile.TemporaryDirectory(dir=host.cache_folder(cache_dir, "benchmark")) as scratch:
         bench = Bench(suite, scratch=Path(scratch), **options)
         SUITES[suite](bench)
-    return bench.rows
+    return bench.lines

@@ -2,7 +2,8 @@
 
   patchjet benchmark [--suite=NAME] [--data=PCAM] --output=F.json
 
-It generates its own data unless --data is given. The accuracy suite needs real data.
+It generates its own data unless --data is given. The accuracy suite needs real data. The compiled
+suite times nothing: it counts what the programs would do on H100s, and needs no GPU.
 """
 
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ from engine.commands import flags
 from engine.commands.flags import Option
 from engine.commands.terminal import Terminal
 
-SUITES = ("train", "networks", "predict", "slide", "commands", "scale", "accuracy", "gpu")
+_TIMED = ("train", "networks", "predict", "slide", "commands", "scale", "accuracy", "gpu")
+SUITES = (*_TIMED, "compiled")
 OPTIONS = [
     Option("suite", "train", "", SUITES),
     Option("data", "", "PCam patches as loose files, in any layout that --config=pcam takes."),
@@ -26,9 +28,9 @@ SETTINGS = ["cache_dir"]
 def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:
     output = flags.output_file(options.output, ".json")
 
-    from engine.benchmark import bench, runner
+    from engine.benchmark import runner
 
     options.output, options.repeats = output, max(options.repeats, 1)
     cache_dir = settings.get("cache_dir", "")
-    rows = runner.run(cache_dir=cache_dir, progress=terminal, **vars(options))
-    print("\n".join(map(bench.line, rows)))
+    lines = runner.run(cache_dir=cache_dir, progress=terminal, **vars(options))
+    print("\n".join(lines))

@@ -7,9 +7,11 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from engine.errors import UserError
+from engine.models.groups import Groups
 from engine.models.layers import Mode, by_example, stage_of
 
 
@@ -49,10 +51,12 @@ class Adapted:
         if keys is None:
             return call(*args, **kwargs)
         if isinstance(layer, nn.BatchNorm):
-            change("axis_name", mode.axis)
+            change("axis_name", mode.groups and mode.groups.axis)
             if stage_of(layer.path[1]) < mode.frozen:
                 change("use_running_average", True)
                 args, kwargs = args[:1], kwargs | {"use_running_average": None}
+            elif mode.groups and mode.groups.seating.padded:
+                return _without_empty_places(mode.groups, layer, call, *args, **kwargs)
         elif isinstance(layer, nn.Dropout):
             x, *rest = args
             return by_example(lambda key, x: call(x, *rest, **kwargs, rng=key), layer, keys, x)
@@ -62,6 +66,33 @@ class Adapted:
                 change("attention_fn", functools.update_wrapper(attend, layer.attention_fn))
             kwargs = kwargs | {"dropout_rng": keys[0]}  # only so that Flax asks for none
         return call(*args, **kwargs)
+
+
+def _without_empty_places(
+    groups: Groups,
+    layer: nn.BatchNorm,
+    call: Callable[..., Array],
+    x: Array,
+    use_running_average: bool | None = None,
+    mask: Array | None = None,
+) -> Array:
+    """Flax would count all devices alike, so it is handed the statistics as its running ones."""
+    if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
+        return call(x, use_running_average)
+    real = jnp.repeat(groups.lanes >= 0, len(x) // groups.seating.places)
+    counted = lax.broadcast_in_dim(real, x.shape, [0]) & (True if mask is None else mask)
+    over = tuple(np.delete(range(x.ndim), np.array(layer.axis)).tolist())
+    sums = [(x.astype(jnp.float32) ** power).sum(over, where=counted) for power in range(3)]
+    count, total, squares = lax.psum(sums, groups.axis)
+    seen = {"mean": total / count, "var": jnp.maximum(squares / count - (total / count) ** 2, 0)}
+    before = {name: layer.get_variable("batch_stats", name) for name in seen}
+    for name, value in seen.items():
+        layer.put_variable("batch_stats", name, value)
+    object.__setattr__(layer, "use_running_average", None)
+    y = call(x, True)
+    for name, value in seen.items():
+        layer.put_variable("batch_stats", name, value + layer.momentum * (before[name] - value))
+    return y
 
 
 def _attend(

@@ -23,6 +23,7 @@ class Classifier(nn.Module):
     network: Network | Adapted
     targets: Targets
     dtype: str = "float32"
+    deterministic: bool = False  # whether its programs must give the same bits every time
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode = SCORE) -> Array:

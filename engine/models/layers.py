@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from engine.data.feeds.lanes import Seating
+from engine.models.groups import Groups
 from engine.models.kernels import PORTABLE
 from engine.models.kernels.portable import Kernels, Margins
 
@@ -24,7 +26,7 @@ class Mode(NamedTuple):
 
     kernels: Kernels = PORTABLE
     keys: Array | None = None  # [N]: in training each example has its own, on whichever device
-    axis: str | None = None  # of the devices that share the batch
+    groups: Groups | None = None  # in training; without them, this device has the whole batch
     frozen: int = 0  # stages, from the present one on, that learn nothing
     remat: bool = False  # keeps only each stage's input for the gradient, and computes it again
 
@@ -42,6 +44,15 @@ def standardised(x: Array, mean: Colour, deviation: Colour) -> Array:
     """Pixels from 0 to 1, [N, H, W, C], as published weights expect them. Grey becomes three."""
     centre, spread = np.array([mean, deviation], np.float32).reshape(2, 1, 1, 1, 3)
     return ((x - centre) / spread).astype(x.dtype)
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """Its gradient needs only its result, so cuDNN can apply it as a part of a convolution."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, tangent, 0))
 
 
 class Conv(nn.Module):
@@ -63,33 +74,32 @@ class Conv(nn.Module):
 
 
 class Norm(nn.Module):
-    """BatchNorm over the last axis, with the statistics of all devices.
+    """BatchNorm over the last axis, with the statistics of each of the batch's groups.
 
     It ends as one multiply-add per value, which XLA folds into the neighbouring operation.
     """
 
     momentum: float = 0.9
     epsilon: float = 1e-5
+    relu: bool = False  # follows; as a part of this layer, its gradient needs no pass of its own
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         width = x.shape[-1]
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, width)
         running_variance = self.variable("batch_stats", "var", jnp.ones, width)
-        mean, variance = running_mean.value, running_variance.value
+        mean, variance = running_mean.value[None], running_variance.value[None]
+        groups = Groups(Seating(1))
         if mode.keys is not None and not mode.frozen:
-            values = x.astype(jnp.float32).reshape(-1, x.shape[-1])
-            moments = jnp.stack([values.mean(0), (values * values).mean(0)])
-            mean, square = lax.pmean(mode.kernels.settled(moments), mode.axis)
+            groups = mode.groups or Groups(Seating(len(x)))
+            mean, square = groups.moments(mode.kernels, x)
             variance = jnp.maximum(square - mean * mean, 0)
-            running_mean.value += (1 - self.momentum) * (mean - running_mean.value)
-            running_variance.value += (1 - self.momentum) * (variance - running_variance.value)
-        gain = self.param("scale", nn.initializers.ones, (width,))
+            for running, seen in ((running_mean, mean), (running_variance, variance)):
+                running.value += (1 - self.momentum) * groups.share(seen - running.value[None])
+        gain = self.param("scale", nn.initializers.ones, (width,))[None]
         gain *= lax.rsqrt(variance + self.epsilon)
-        offset = self.param("bias", nn.initializers.zeros, (width,)) - mean * gain
-        gain, offset = mode.kernels.settled((gain, offset))  # or they are redone for every value
-        y = x * jnp.broadcast_to(gain, x.shape) + jnp.broadcast_to(offset, x.shape)
-        return y.astype(x.dtype)
+        offset = self.param("bias", nn.initializers.zeros, (width,))[None] - mean * gain
+        return mode.kernels.scaled(groups.split(x), gain, offset, self.relu).reshape(x.shape)
 
 
 class Dropout(nn.Module):

@@ -29,7 +29,7 @@ class Sequential:
                     x = layers.Conv(filters, size, stride, padding, True, name=name)(x, mode)
                     if self.blueprint[position + 1] == plan.Pool():
                         x = mode.kernels.max_pool(x)  # the same, with a quarter of the ReLUs
-                    x = nn.relu(x)
+                    x = layers.relu(x)
                 case plan.Dense(units, activation):
                     dense = nn.Dense(units, kernel_init=GLOROT, dtype=x.dtype, name=name)
                     x = getattr(nn, activation)(dense(x))

@@ -59,7 +59,7 @@ def _run_from_1(run: Content, folder: Path) -> Content:
     """Spells out what format 1 did without being told."""
     settings, positive = run["settings"], run["positive_class"]
     implied = {"positive_class": positive, "stride": settings["image_size"], "skip_edges": True}
-    implied["calibrate"] = False
+    implied |= {"calibrate": False, "norm_group": 0}
     if not positive:
         implied["verdict"] = "mean"
     lineage = {"ancestors": [settings["pretrained"]] if settings["pretrained"] else []}

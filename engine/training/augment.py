@@ -1,7 +1,6 @@
 """Augmentation on the device. Each example has its own key, so devices do not change the draw."""
 
 import functools
-import math
 from dataclasses import dataclass
 
 import jax
@@ -97,9 +96,10 @@ def _window(image: Array, height: int, width: int, jitter: int, offset: Array) -
 
 def restain(on: Kernels, image: Array, gains: Array, offsets: Array) -> Array:
     """Scales and shifts the amount of each stain in float [H, W, 3] (Tellez et al., 2018)."""
-    mixing = jnp.matmul(np.linalg.inv(_STAINS) * gains[None], _STAINS, precision="highest")
-    together = math.gcd(image.size // 3, on.pixels_per_row)
-    rows = on.settled(image.reshape(-1, 3 * together))
-    density = -jnp.log((rows + 1) / 256) @ jnp.kron(np.eye(together, dtype=np.float32), mixing)
-    density += jnp.tile(offsets @ _STAINS, together)[None]
-    return on.settled(256 * jnp.exp(-density) - 1).reshape(image.shape)
+    mixing = (np.linalg.inv(_STAINS)[..., None] * _STAINS[None] * gains[None, :, None]).sum(1)
+    added = (offsets[:, None] * _STAINS).sum(0)
+    return on.mixed(image, mixing, added, _density, lambda density: 256 * jnp.exp(-density) - 1)
+
+
+def _density(pixels: Array) -> Array:
+    return -jnp.log((pixels + 1) / 256)

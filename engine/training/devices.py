@@ -4,7 +4,7 @@ import contextlib
 import functools
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -67,13 +67,14 @@ def mention_idle_gpu(progress: Progress) -> None:
 
 
 def by_lane(batch_size: int, most_devices: int | None = None) -> NamedSharding:
-    """Splits the first axis over as many devices as divide the batch."""
+    """Splits the first axis over all devices, unless there are more of them than lanes."""
     devices = jax.devices()
     if jax.process_count() == 1:
-        count = max(n for n in range(1, len(devices[:most_devices]) + 1) if batch_size % n == 0)
-        devices = devices[:count]
-    elif batch_size % len(devices):
-        raise UserError(f"--batch_size must be a multiple of the job's {len(devices)} devices.")
+        devices = devices[:most_devices][:batch_size]
+    return split_over(devices)
+
+
+def split_over(devices: Sequence[Any]) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), jax.P(AXIS))
 
 
@@ -81,12 +82,24 @@ def everywhere(sharding: NamedSharding) -> NamedSharding:
     return NamedSharding(sharding.mesh, jax.P())
 
 
-def compiled(work: Callable[..., Any], sharding: NamedSharding, result: Any, **options: Any) -> Any:
+def compiled(
+    work: Callable[..., Any],
+    sharding: NamedSharding,
+    result: Any,
+    deterministic: bool,
+    **options: Any,
+) -> Any:
     """jit of `work(kernels, shared, own lanes)` on each device. It does any summing by hand."""
     on, given = kernels.for_devices(sharding), (jax.P(), sharding.spec)
     each = jax.shard_map(in_specs=given, out_specs=result, mesh=sharding.mesh, check_vma=False)
     program = each(functools.partial(work, on))
-    return jax.jit(program, compiler_options=on.compiler_options, **options)
+    chosen = (on.compiler_options or {}) | repeatable(deterministic)
+    return jax.jit(program, compiler_options=chosen, **options)
+
+
+def repeatable(wanted: bool) -> dict[str, Any]:
+    """Compiler options under which a GPU gives the same bits every time, as a CPU does anyway."""
+    return {"xla_gpu_deterministic_ops": True} if wanted else {}
 
 
 def compute_type(precision: str) -> str:

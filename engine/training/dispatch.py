@@ -12,26 +12,62 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from engine import parallel
-from engine.data.feeds.feeds import place
-from engine.data.feeds.lanes import Batch
+from engine.data.feeds.feeds import Stretch, place
+from engine.data.feeds.lanes import Batch, Seating
 from engine.data.stores import read
 from engine.models import kernels
 from engine.models.classifier import Classifier
 from engine.progress import Advance, EpochEnded, Progress
 from engine.training import devices, scoring
-from engine.training.step import State, Step, trainer
+from engine.training.step import State, Step, stretch_trainer, trainer
 from engine.training.trainee import Trainee
 
 _MOST_VALUES = 2**27  # of the stacked tables
 _MOST_MODELS = 200  # each holds a lock file open
+# Input values times weights that a GPU gets through in well under a second, in bfloat16. Small
+# networks are bound by memory, so they count as larger ones.
+_MOST_WORK, _LEAST_WEIGHTS = 5e15, 10**7
+
+
+def steps_per_dispatch(
+    model: Classifier, weights: Any, seating: Seating, sharding: NamedSharding, depth: int
+) -> int:
+    """Few enough that a signal is soon heard, and such that few of a block's `depth` are idle."""
+    count = max(sum(leaf.size for leaf in jax.tree.leaves(weights)), _LEAST_WEIGHTS)
+    work = seating.places * math.prod(model.preprocessing.shape) * count
+    affordable = int(_MOST_WORK / work / (1 if model.dtype == "bfloat16" else 8))
+    most = max(1, min(kernels.for_devices(sharding).steps_per_dispatch, affordable, depth))
+    return min(range(most, most // 2, -1), key=lambda steps: -depth % steps)
+
+
+def program(
+    step: Step, seating: Seating, sharding: NamedSharding, steps: int, blank: Batch, depth: int
+) -> tuple[Any, Any]:
+    """train(state, work) for so many `steps`, and its work's likeness. `blank` is a batch's."""
+    if steps == 1:
+        return trainer(step, seating, sharding), blank
+    like, places = functools.partial(jax.ShapeDtypeStruct, sharding=sharding), blank.labels.shape[0]
+    block = Batch(*(like((places, depth, *x.shape[1:]), x.dtype) for x in blank))
+    work = block, like((places, depth), np.int32), like((places, 2), np.int32)
+    return stretch_trainer(step, seating, sharding, steps), work
+
+
+def as_work(stretch: Stretch, before: int, sharding: NamedSharding) -> Any:
+    """For each dispatch of a stretch, in the epoch that begins after `before` steps."""
+    bounds = np.array([stretch.origin, stretch.stop], np.int32) + before
+    return stretch.block, stretch.order, place(np.tile(bounds, (len(stretch.order), 1)), sharding)
 
 
 class Alone:
-    """A dispatch is one step, on a batch from the feed."""
+    """A dispatch is several steps on a block from the feed, or on a CPU one step on a batch."""
 
     def __init__(self, *trainees: Trainee) -> None:
         self.trainees, self.first = trainees, trainees[0]
-        self.sharding = self.first.training.sharding
+        feed, weights = self.first.training, self.first.state.variables["params"]
+        self.sharding = feed.sharding
+        self.steps = steps_per_dispatch(
+            self.first.step.model, weights, feed.seating, self.sharding, feed.depth
+        )
 
     def placed(self, trees: list[Any]) -> Any:
         """From one tree on the host for each trainee, to what the programs take."""
@@ -48,10 +84,17 @@ class Alone:
 
     def trainer(self) -> tuple[Any, Any]:
         """train(state, work), and the likeness of the work that `dispatches` yields."""
-        return trainer(self.first.step, self.sharding), self.first.training.blank
+        feed, step = self.first.training, self.first.step
+        return program(step, feed.seating, self.sharding, self.steps, feed.blank, feed.depth)
 
     def dispatches(self, epoch: int, start: int) -> Iterator[Any]:
-        return self.first.training.batches(int(self.first.state.seed), epoch, start)
+        feed, position = self.first.training, (int(self.first.state.seed), epoch, start)
+        if self.steps == 1:
+            yield from feed.batches(*position)
+            return
+        for stretch in feed.stretches(*position):
+            work = as_work(stretch, epoch * feed.lanes.steps, self.sharding)
+            yield from (work for _ in range(stretch.start, stretch.stop, self.steps))
 
     def scorer(self, views: int) -> tuple[Any, Any]:
         """score(variables, inputs), and the likeness of the inputs that `held_out` yields."""
@@ -96,7 +139,8 @@ class SideBySide(Alone):
         """The tables are already there."""
 
     def trainer(self) -> tuple[Any, Any]:
-        return _stacked_trainer(self.first.step, self.sharding), next(self.dispatches(0, 0))
+        train = _stacked_trainer(self.first.step, self.first.training.seating, self.sharding)
+        return train, next(self.dispatches(0, 0))
 
     def dispatches(self, epoch: int, start: int) -> Iterator[Any]:
         orders = [t.training.lanes.order(int(t.state.seed), epoch) for t in self.trainees]
@@ -119,22 +163,24 @@ class SideBySide(Alone):
 
 
 @functools.cache
-def _stacked_trainer(step: Step, sharding: NamedSharding) -> Any:
+def _stacked_trainer(step: Step, seating: Seating, sharding: NamedSharding) -> Any:
     on = kernels.for_devices(sharding)
 
     def steps(state: State, work: tuple[Batch, jax.Array]) -> State:
         def one(state: State, cells: jax.Array) -> tuple[State, None]:
-            return step(on, state, block.at(cells)), None
+            return step(seating, on, state, block.at(cells)), None
 
         block, order = work
         return jax.lax.scan(one, state, order.T)[0]
 
-    return jax.jit(jax.vmap(jax.vmap(steps, None, None, axis_name=devices.AXIS, axis_size=1)))
+    each = jax.vmap(jax.vmap(steps, None, None, axis_name=devices.AXIS, axis_size=1))
+    return jax.jit(each, compiler_options=devices.repeatable(step.model.deterministic))
 
 
 @functools.cache
 def _stacked_scorer(model: Classifier, views: int) -> Any:
-    return jax.jit(jax.vmap(functools.partial(model.probabilities, views=views)))
+    each = jax.vmap(functools.partial(model.probabilities, views=views))
+    return jax.jit(each, compiler_options=devices.repeatable(model.deterministic))
 
 
 def grouped(trainees: Iterable[Trainee]) -> Iterator[Alone]:

@@ -10,6 +10,7 @@ from flax import traverse_util
 from engine.data import stores
 from engine.errors import UserError, some
 from engine.models.classifier import Classifier, Variables
+from engine.training.devices import repeatable
 from engine.training.step import Step
 
 
@@ -36,8 +37,11 @@ def fresh(step: Step, seed: int, source: stores.Store, rows: np.ndarray) -> Vari
 
 @functools.cache
 def _initialiser(model: Classifier) -> Any:
-    # The keys of "rbg" compile in a quarter of the default's time.
-    return jax.jit(lambda seed, sample: dict(model.init(jax.random.key(seed, impl="rbg"), sample)))
+    def initialise(seed: jax.Array, sample: jax.Array) -> Variables:
+        # The keys of "rbg" compile in a quarter of the default's time.
+        return dict(model.init(jax.random.key(seed, impl="rbg"), sample))
+
+    return jax.jit(initialise, compiler_options=repeatable(model.deterministic))
 
 
 def with_pretrained(own: Variables, pretrained: Variables, source: str, new: str) -> Variables:

@@ -1,9 +1,12 @@
 """Epochs of steps, with validation, early stopping and checkpoints."""
 
 import contextlib
+import copy
 import itertools
+import math
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,7 @@ from engine.training.signals import StopRequest
 
 _CHUNK_SECONDS = 0.5  # between the moments at which the host waits for the devices
 _EPOCH_SAVE_SECONDS = 1.0  # for each model: epochs shorter than this share a checkpoint
-_PROFILED_STEPS = 5
+_PROFILED_DISPATCHES = 5
 _VALIDATED_AT_ONCE = 8  # batches, between looks at the stop signal
 
 
@@ -46,8 +49,8 @@ class Loop:
             self.progress(Note(f"Resuming at step {self._done:,} of {first.state.total_steps:,}."))
         self._state = self.group.placed([trainee.state for trainee in self._all])
         self._get_ready()
-        self._chunk, self._saved_at, latest = 1, time.monotonic(), None
-        with StopRequest() as self._stop:
+        self._chunk, latest = 1, None
+        with StopRequest() as self._stop, self._writer():
             while not self._record.finished:
                 epoch = len(self._record.history) + 1
                 self._train_epoch(epoch)
@@ -82,19 +85,21 @@ class Loop:
         before = (epoch - 1) * steps
         dispatches = self._timed(self.group.dispatches(epoch - 1, self._done - before))
         while self._done < before + steps:
-            profiling = self.profile is not None and self._done == 1
-            started, count = time.monotonic(), _PROFILED_STEPS if profiling else self._chunk
+            profiling = self.profile is not None and 0 < self._done <= self.group.steps
+            count = _PROFILED_DISPATCHES if profiling else self._chunk
+            started, taken = time.monotonic(), 0
             with self.stopwatch("training"), self._trace(profiling):
                 for work in itertools.islice(dispatches, count):
                     self._state = train(self._state, work)
+                    taken += 1
                 reached = self.group.fetched((self._state.step, self._state.totals))
             seconds, self._done = time.monotonic() - started, int(reached[0][0])
             for trainee, (_, totals) in zip(self._all, reached, strict=True):
                 trainee.require_finite(totals, f"by step {self._done:,}")
                 trainee.record.epoch_seconds += seconds / len(self._all)
             self.group.report(self.progress, epoch, self._done - before)
-            pace = 2 if seconds < _CHUNK_SECONDS / 2 else 0.5 if seconds > 2 * _CHUNK_SECONDS else 1
-            self._chunk = np.clip(int(self._chunk * pace), 1, devices.most_queued_steps())
+            most = min(2 * self._chunk, devices.most_queued_steps())
+            self._chunk = np.clip(math.ceil(taken * _CHUNK_SECONDS / seconds), 1, most)
             self._pause(self._timetable.checkpoint_seconds)
 
     def _timed(self, dispatches: Iterator[Any]) -> Iterator[Any]:
@@ -135,23 +140,49 @@ class Loop:
 
     def _pause(self, save_after: float) -> None:
         """The processes agree whether to save or stop, and how far to run until they next do."""
-        due = time.monotonic() - self._saved_at >= save_after
+        written = self._writing.done()
+        due = (time.monotonic() - self._writing.result() if written else 0) >= save_after
         votes = cluster.gather(self._stop.signal, due, self._chunk)
         stop, (due, self._chunk) = int(votes[:, 0].max()), votes[0, 1:].tolist()
         if stop or due:
             self._save()
         if stop:
+            self._wait_for_the_checkpoint()
             cluster.gather(0)  # nobody leaves before the checkpoint is written
             raise Interrupted(
                 f"Stopped and saved at step {self._done:,}. The same command resumes.", stop
             )
 
     def _save(self) -> None:
+        """Training waits for the copy to the host, but not for the disk."""
         shares = {name: total / len(self._all) for name, total in self.stopwatch.seconds.items()}
+        self._wait_for_the_checkpoint()
+        writes = []
         with self.stopwatch("saving"):
             for trainee, state in zip(self._all, self.group.fetched(self._state), strict=True):
                 trainee.require_finite(state, f"by step {self._done:,}")
                 trainee.record.seconds = shares
-                if cluster.is_leader():
-                    trainee.save(state, trainee.best, trainee.record)
-        self._saved_at = time.monotonic()
+                writes.append((trainee.save, state, trainee.best, copy.deepcopy(trainee.record)))
+        self._start_writing(writes if cluster.is_leader() else [])
+
+    def _start_writing(self, writes: list[Any]) -> None:
+        def write() -> float:
+            for save, *what in writes:
+                save(*what)
+            return time.monotonic()
+
+        self._writing = parallel.in_background(write)
+
+    def _wait_for_the_checkpoint(self) -> None:
+        with self.stopwatch("saving"):
+            self._writing.result()
+
+    @contextlib.contextmanager
+    def _writer(self) -> Iterator[None]:
+        """However training ends, the checkpoint that is being written is completed first."""
+        self._start_writing([])
+        try:
+            yield
+            self._wait_for_the_checkpoint()
+        finally:
+            futures.wait([self._writing])

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from engine.models.kernels import Kernels
 from engine.models.layers import stage_of
+from engine.training.muon import muon
 
 USUAL_RATES = {"sgd": 0.01, "adam": 1e-3, "adamw": 1e-3, "rmsprop": 1e-3, "muon": 5e-3}
 _WARMUP = 0.1  # of the run
@@ -28,14 +30,14 @@ class Optimizer:
     weight_decay: float
     schedule: str
 
-    def build(self, is_hidden: Callable[[tuple[str, ...]], bool]) -> optax.GradientTransformation:
+    def build(
+        self, is_hidden: Callable[[tuple[str, ...]], bool], dtype: str, on: Kernels
+    ) -> optax.GradientTransformation:
         """SGD, Adam and RMSprop have Keras's constants."""
 
-        def as_matrix(path: Any, value: Array) -> Any:
-            """Muon for every hidden kernel. Unless told, it would leave convolutions to Adam."""
-            if value.ndim < 2 or not is_hidden(tuple(part.key for part in path)):
-                return None
-            return optax.contrib.MuonDimensionNumbers(tuple(range(value.ndim - 1)), value.ndim - 1)
+        def choice(path: Any, value: Array) -> str:
+            hidden_kernel = value.ndim > 1 and is_hidden(tuple(part.key for part in path))
+            return "muon" if hidden_kernel else "adam"
 
         match self.optimizer:
             case "sgd":
@@ -48,14 +50,13 @@ class Optimizer:
                 return adam(1.0, eps=lambda step: 1e-7 * (1 - 0.999 ** (step + 1.0)) ** -0.5)
             case "adamw":
                 return optax.adamw(1.0, weight_decay=self.weight_decay, mask=_kernels)
-        return optax.contrib.muon(
-            1.0,
-            beta=self.momentum,
-            ns_steps=3,  # five orthogonalise better, but train no better
-            weight_decay=self.weight_decay,
-            muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(as_matrix, params),
-            consistent_rms=0.2,  # steps as large as Adam's, so that one rate serves both
+        orthogonal = optax.chain(
+            muon(self.momentum, dtype, on.free_padding),
+            optax.add_decayed_weights(self.weight_decay),
+            optax.scale(-1),
         )
+        both = {"muon": orthogonal, "adam": optax.adam(1.0, nesterov=True)}
+        return optax.partition(both, lambda params: jax.tree.map_with_path(choice, params))
 
     def share(self, progress: Array) -> Array:
         """Of the peak rate, when `progress` of the run is over."""

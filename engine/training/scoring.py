@@ -34,7 +34,9 @@ def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
         return scores.reshape(len(inputs), -1)
 
     readable = devices.everywhere(sharding) if jax.process_count() > 1 else None
-    return devices.compiled(in_batches, sharding, sharding.spec, out_shardings=readable)
+    return devices.compiled(
+        in_batches, sharding, sharding.spec, model.deterministic, out_shardings=readable
+    )
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,32 @@ from typing import Any
 
 import numpy as np
 
+from engine.data.feeds.lanes import Seating
 from engine.training.optimizers import USUAL_RATES
+
+_FEEDING_VALUES = 256 * 96 * 96 * 3  # on each GPU; with fewer, launches outweigh the work
+_LEAST_STEPS = 32  # in an epoch, for a batch to be worth advising
+
+
+def rate_gain(batch_size: int, usual: int) -> float:
+    """A batch above the usual one takes fewer steps and has less noise, so they are longer."""
+    return min(max(batch_size / usual, 1) ** 0.5, 4)
+
+
+def to_feed(seating: Seating, group: int, shape: tuple[int, ...], examples: int) -> str:
+    """Advice, if several GPUs get too few images each, or a tenth of their places stay empty."""
+    gpus, unit = seating.devices, group if seating.groups > 1 else 1
+    enough = min(256, max(1, _FEEDING_VALUES // math.prod(shape)))
+    if gpus == 1 or seating.lanes >= 0.9 * gpus * max(enough, seating.places):
+        return ""
+    wanted = gpus * unit * math.ceil(max(enough, seating.places) / unit)
+    found = f"A batch of {seating.lanes} leaves {gpus} GPUs partly idle."
+    if examples < _LEAST_STEPS * wanted:
+        return (
+            f"{found} --batch_size={wanted} would feed them, but leaves this data few steps to "
+            "learn in. Fewer GPUs, or a sweep, may serve better."
+        )
+    return f"{found} --batch_size={wanted} would feed them; the default learning rate follows it."
 
 
 def suited(examples: int, optimizer: str) -> dict[str, Any]:

@@ -12,14 +12,16 @@ import optax
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from engine.data.feeds.lanes import Batch
+from engine.data.feeds.lanes import Batch, Seating
 from engine.models.classifier import Classifier, Variables
-from engine.models.kernels import Kernels
+from engine.models.groups import Groups
+from engine.models.kernels import PORTABLE, Kernels
 from engine.models.layers import Mode
 from engine.training.augment import Augmentation
 from engine.training.devices import AXIS, compiled
 from engine.training.hooks import Hooks
 from engine.training.optimizers import Optimizer, by_depth
+from engine.training.packing import packed
 
 
 class State(NamedTuple):
@@ -54,16 +56,15 @@ class Step:
     learning: Learning
     hooks: Hooks = field(default_factory=Hooks)
 
-    def __call__(self, on: Kernels, state: State, batch: Batch) -> State:
+    def __call__(self, seating: Seating, on: Kernels, state: State, batch: Batch) -> State:
         """One step, on one device's lanes of the batch."""
-        model, learning, lanes = self.model, self.learning, len(batch.labels)
+        model, learning, groups = self.model, self.learning, Groups(seating, AXIS)
         key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-        numbers = lax.axis_index(AXIS) * lanes + jnp.arange(lanes)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, numbers)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, groups.lanes)
         trained, hooks = self.trained(state.variables), self.hooks
 
         def loss_of(trained: dict[str, Any], part: Batch, keys: Array) -> tuple[Array, Any]:
-            inputs, mode = part.inputs, Mode(on, keys, AXIS, learning.freeze, learning.remat)
+            inputs, mode = part.inputs, Mode(on, keys, groups, learning.freeze, learning.remat)
             if model.preprocessing.augmented:
                 inputs = learning.augmentation(on, keys, inputs)
             inputs = hooks.augmented(keys, inputs)
@@ -74,12 +75,18 @@ class Step:
                 losses += learning.l2 * sum(jnp.square(k).sum() for k in self.penalised(trained))
             correct = model.targets.correct(logits, part.labels)
             totals = (jnp.stack([losses, jnp.ones(len(keys)), correct]) * part.weights[None]).sum(1)
-            return totals[0] / (lanes * lax.axis_size(AXIS)), (dict(changed), totals)
+            return totals[0] / seating.lanes, (dict(changed), totals)
 
         learn = functools.partial(jax.grad(loss_of, has_aux=True), trained)
         gradients, (changed, totals) = _in_parts(learning.accumulate, learn, batch, keys)
-        gradients, totals = lax.psum((gradients, totals), AXIS)
-        moves, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        if seating.groups > 1:  # each device has moved the running statistics by its own share
+            before = {name: state.variables[name] for name in changed}
+            shares = optax.tree.sub(changed, before)
+            gradients, totals, moved = lax.psum((gradients, totals, shares), AXIS)
+            changed = optax.tree.add(before, moved)
+        else:
+            gradients, totals = lax.psum((gradients, totals), AXIS)
+        moves, optimizer = self.optimizer(on).update(gradients, state.optimizer, trained)
         rate = state.learning_rate * learning.descent.share((state.step + 0.5) / state.total_steps)
         if learning.layer_decay:
             moves = by_depth(moves, learning.layer_decay)
@@ -91,9 +98,8 @@ class Step:
             totals=state.totals + totals,
         )
 
-    @property
-    def optimizer(self) -> optax.GradientTransformation:
-        return self.learning.descent.build(self.model.network.is_hidden)
+    def optimizer(self, on: Kernels = PORTABLE) -> optax.GradientTransformation:
+        return self.learning.descent.build(self.model.network.is_hidden, self.model.dtype, on)
 
     def trained(self, variables: Variables) -> dict[str, Any]:
         """The weights of the layers that are not frozen."""
@@ -133,10 +139,35 @@ def _with_weights(variables: Variables, trained: dict[str, Any]) -> Variables:
 
 @functools.cache
 def _optimizer_start(step: Step) -> Any:
-    return jax.jit(lambda variables: step.optimizer.init(step.trained(variables)))
+    return jax.jit(lambda variables: step.optimizer().init(step.trained(variables)))
 
 
 @functools.cache
-def trainer(step: Step, sharding: NamedSharding) -> Any:
+def trainer(step: Step, seating: Seating, sharding: NamedSharding) -> Any:
     """train(state, batch), which reuses the old state's memory."""
-    return compiled(step, sharding, jax.P(), donate_argnums=0)
+    work = functools.partial(step, seating)
+    return compiled(work, sharding, jax.P(), step.model.deterministic, donate_argnums=0)
+
+
+@functools.cache
+def stretch_trainer(step: Step, seating: Seating, sharding: NamedSharding, steps: int) -> Any:
+    """train(state, (block, order, bounds)): `steps` steps, each of which gathers its own batch.
+
+    `bounds` [places, 2] has the steps at which `order` begins and the stretch ends. A GPU's loop
+    asks the host whether to go on unless its length is fixed, so steps past the end change nothing.
+    """
+
+    def several(on: Kernels, state: State, work: tuple[Batch, Array, Array]) -> State:
+        block, order, bounds = work
+        origin, stop = bounds[0]
+
+        def one(carried: Any, _: None) -> tuple[Any, None]:
+            state = unpacked(carried)
+            cells = lax.dynamic_index_in_dim(order, state.step - origin, 1, keepdims=False)
+            after = packed(step(seating, on, state, block.at(cells)))[0]
+            return optax.tree.where(state.step < stop, after, carried), None
+
+        first, unpacked = packed(state)
+        return unpacked(lax.scan(one, first, length=steps)[0])
+
+    return compiled(several, sharding, jax.P(), step.model.deterministic, donate_argnums=0)

@@ -108,6 +108,8 @@ class PlannedRun:
         if published and config.model == "vit":
             stages = published.backbone.stages
             suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze)
+        usual_batch = recipes.configure(config.config).batch_size or suited["batch_size"]
+        suited["learning_rate"] *= sizes.rate_gain(config.batch_size, usual_batch)
         config = config.replace(**{name: getattr(config, name) or suited[name] for name in suited})
         if config.data and not config.data.startswith("tfds:"):
             config = config.replace(data=os.path.abspath(os.path.expanduser(config.data)))
@@ -158,6 +160,7 @@ class PlannedRun:
         with self.claimed(), _naming_memory(config):
             trainee = self.trainee(state)
             progress(Note(self._summary(trainee)))
+            self._mention_hungry_gpus(trainee, progress)
             profile = path / "tensorboard" if config.profile else None
             (probabilities,) = Loop(Alone(trainee), progress, stopwatch, profile).run()
             if cluster.is_leader():
@@ -169,7 +172,9 @@ class PlannedRun:
         sharding = devices.by_lane(config.batch_size, 1 if model.preprocessing.tiny else None)
         feed = feeds.StreamFeed if config.feed == "stream" else feeds.ResidentFeed
         held_out = Lanes(len(holdout.valid.rows), scoring.batch_size(model, sharding))
-        train = feed(holdout.data.store, holdout.weighted(holdout.train), self.lanes, sharding)
+        in_groups = "batch_stats" in state.variables and not self.described.own_model
+        lanes = self.lanes.in_groups(config.norm_group if in_groups else 0, config.seed)
+        train = feed(holdout.data.store, holdout.weighted(holdout.train), lanes, sharding)
         valid = feed(holdout.data.store, holdout.weighted(holdout.valid), held_out, sharding)
         saved = checkpoints.restore(path / "checkpoints", state) or (state,)
         timetable = config.part(Timetable)
@@ -237,6 +242,13 @@ class PlannedRun:
             f"batch {config.batch_size}, on {mesh.size} {jax.default_backend().upper()} device(s). "
             f"Validating on {len(holdout.valid.examples):,}: {holdout.split_method}."
         )
+
+    def _mention_hungry_gpus(self, trainee: Trainee, progress: Progress) -> None:
+        feed, shape = trainee.training, self.step.model.preprocessing.shape
+        if jax.default_backend() != "cpu" and (
+            advice := sizes.to_feed(feed.seating, self.config.norm_group, shape, feed.lanes.count)
+        ):
+            progress(Note(advice))
 
     def judge(self, probabilities: np.ndarray) -> dict[str, Any]:
         by_example = self.holdout.by_example(probabilities, self.holdout.rules[0])

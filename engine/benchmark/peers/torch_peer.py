@@ -232,6 +232,10 @@ def ordinary(job: Job) -> Result:
     return {RATE: len(loader) * job.batch_size / (time.perf_counter() - start)}
 
 
+def gpus(job: Job) -> Result:
+    return {"gpus": torch.cuda.device_count()}
+
+
 if __name__ == "__main__":
-    tasks = step, train, fine_tune, predict, arrays, ordinary
+    tasks = step, train, fine_tune, predict, arrays, ordinary, gpus
     serve(**{task.__name__: task for task in tasks})

@@ -6,19 +6,30 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
 from engine import parallel
-from engine.data.feeds.lanes import Batch, Lanes
+from engine.data.feeds.lanes import Batch, Lanes, Seating
 from engine.data.sources import shards
 from engine.data.stores import Store, read
 from engine.errors import PatchjetError
 
 SHARD_RUN = 8  # also the steps that the stream moves to the devices at once
+_LOADED_BYTES = 2**22  # read at once, and dealt to lanes while they are still in the CPU's cache
+
+
+class Stretch(NamedTuple):
+    """Steps `start` to `stop` of an epoch, on the devices. `order` begins at step `origin`."""
+
+    block: Batch
+    order: jax.Array  # int32 [places, steps]: the cell of the block that each takes
+    origin: int
+    start: int
+    stop: int
 
 
 @functools.cache
@@ -47,7 +58,11 @@ class Feed(abc.ABC):
 
     def __post_init__(self) -> None:
         positions, real = self.lanes.layout()
-        rows, labels, weights = (column[positions] for column in self.examples)
+        self.seating = seating = Seating(
+            self.lanes.lanes, self.lanes.groups, self.sharding.mesh.size
+        )
+        rows, labels, weights = (column[seating.seated(positions)] for column in self.examples)
+        real = seating.seated(real) & (seating.lane_at() >= 0)[:, None]
         self._table = Batch(rows, labels.astype(np.int32), (weights * real).astype(np.float32))
 
     @property
@@ -55,7 +70,7 @@ class Feed(abc.ABC):
         """A batch's shapes and types, which are enough to compile with."""
         like = functools.partial(jax.ShapeDtypeStruct, sharding=self.sharding)
         rest = (like(column[:, 0].shape, column.dtype) for column in self._table[1:])
-        return Batch(like((self.lanes.lanes, *self.store.shape), self.store.dtype), *rest)
+        return Batch(like((len(self._table.inputs), *self.store.shape), self.store.dtype), *rest)
 
     def on_host(self) -> Batch:
         """All examples as one block."""
@@ -67,56 +82,85 @@ class Feed(abc.ABC):
     def wait(self) -> object:
         """Returns when batches can be taken at full speed."""
 
+    @property
     @abc.abstractmethod
-    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+    def depth(self) -> int:
+        """The steps that a block holds."""
+
+    @abc.abstractmethod
+    def stretches(self, seed: int | None, epoch: int, start: int) -> Iterator[Stretch]:
         """An epoch from step `start` on, shuffled if there is a seed."""
+
+    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
+        """The same, one by one. The devices count the steps, so that nothing is sent in between."""
+        everywhere = NamedSharding(self.sharding.mesh, jax.P())
+        for block, order, origin, first, stop in self.stretches(seed, epoch, start):
+            step = place(np.array(first - origin, np.int32), everywhere)
+            for _ in range(first, stop):
+                batch, step = taker(self.sharding)(block, order, step)
+                yield batch
+
+    def _order(self, seed: int | None, epoch: int) -> np.ndarray:
+        return self.seating.seated(self.lanes.order(seed, epoch))
 
     def _by_local_device(self, rows: np.ndarray) -> dict[Any, np.ndarray]:
         owned = self.sharding.addressable_devices_indices_map(rows.shape)
         return {device: rows[index] for device, index in owned.items()}
-
-    def _taken(self, block: Batch, order: jax.Array, start: int, stop: int) -> Iterator[Batch]:
-        """The devices count the steps, so that nothing is sent to them in between."""
-        step = place(np.array(start, np.int32), NamedSharding(self.sharding.mesh, jax.P()))
-        for _ in range(start, stop):
-            batch, step = taker(self.sharding)(block, order, step)
-            yield batch
 
 
 class ResidentFeed(Feed):
     def wait(self) -> Batch:
         return self._block
 
-    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        order = place(self.lanes.order(seed, epoch), self.sharding)
-        return self._taken(self._block, order, start, self.lanes.steps)
+    @property
+    def depth(self) -> int:
+        return self.lanes.steps
+
+    def stretches(self, seed: int | None, epoch: int, start: int) -> Iterator[Stretch]:
+        order = place(self._order(seed, epoch), self.sharding)
+        yield Stretch(self._block, order, 0, start, self.lanes.steps)
 
     @functools.cached_property
     def _block(self) -> Batch:
         rows, *rest = self._table
-        parts = [
-            jax.device_put(self._load(own), device, may_alias=True)
-            for device, own in self._by_local_device(rows).items()
-        ]
+        owned = self._by_local_device(rows)
+        loaded = zip(self._load(np.stack(list(owned.values()))), owned, strict=True)
+        parts = [jax.device_put(part, device, may_alias=True) for part, device in loaded]
         shape = (*rows.shape, *self.store.shape)
         pixels = jax.make_array_from_single_device_arrays(shape, self.sharding, parts)
         return Batch(pixels, *(place(column, self.sharding) for column in rest))
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
+        """Of [devices, places, cells], read in the store's order however they were dealt."""
         # On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes.
-        shape, dtype = (*rows.shape, *self.store.shape), np.dtype(self.store.dtype)
-        memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
-        part: np.ndarray = np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % 64)
-        list(parallel.in_threads(lambda i: self.store.read(rows[i], part[i]), range(len(rows))))
-        return part
+        dtype = np.dtype(self.store.dtype)
+        size = math.prod(self.store.shape) * dtype.itemsize
+        used = rows[0].size * size
+        stride = used + -used % 64
+        memory = np.empty(len(rows) * stride + 64, np.uint8)
+        aligned = memory[-memory.ctypes.data % 64 :][: len(rows) * stride].reshape(len(rows), -1)
+        parts = aligned[:, :used].view(dtype).reshape(*rows.shape, *self.store.shape)
+
+        def load(some: np.ndarray) -> None:
+            where = np.unravel_index(some, rows.shape)
+            parts[where] = read(self.store, rows[where])
+
+        in_turn = np.argsort(rows, axis=None)
+        pieces = min(rows.size, -(-rows.size * size // _LOADED_BYTES))
+        list(parallel.in_threads(load, np.array_split(in_turn, pieces)))
+        return parts
 
 
 class StreamFeed(Feed):
     def wait(self) -> None:
         shards.tensorflow()
 
-    def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        order = self.lanes.order(seed, epoch)
+    @property
+    def depth(self) -> int:
+        return SHARD_RUN
+
+    def stretches(self, seed: int | None, epoch: int, start: int) -> Iterator[Stretch]:
+        order = self._order(seed, epoch)
         left = np.arange(start - start % SHARD_RUN, self.lanes.steps)
         steps = np.pad(left, (0, -len(left) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
         shuffled = Batch(*(column[np.arange(len(order))[:, None], order] for column in self._table))
@@ -130,9 +174,9 @@ class StreamFeed(Feed):
         )
         # In pairs, so that the transfer of the next block starts before this one is used.
         ahead = itertools.pairwise(itertools.chain(blocks, [None]))
-        for first, (block, _) in zip(steps[:, 0], ahead, strict=True):
-            stop = min(SHARD_RUN, self.lanes.steps - first)
-            yield from self._taken(cast(Batch, block), in_turn, max(0, start - first), stop)
+        for first, (block, _) in zip(steps[:, 0].tolist(), ahead, strict=True):
+            stop = min(first + SHARD_RUN, self.lanes.steps)
+            yield Stretch(cast(Batch, block), in_turn, first, max(first, start), stop)
 
     def _decode(self, rows: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
         """[this process's lanes, SHARD_RUN, ...] for each block of steps, from tf.data."""

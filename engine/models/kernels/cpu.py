@@ -1,6 +1,7 @@
 """The CPU's faster kernels. They are chosen by shape, so they need a fixed batch size."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -8,18 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from engine.models.kernels import winograd
-from engine.models.kernels.portable import Kernels, Margins, direct
+from engine.models.kernels import norms, winograd
+from engine.models.kernels.portable import Curve, Kernels, Margins, corners, direct
 
 
 class CpuKernels(Kernels):
     # Or XLA would drop the barriers before it fuses loops.
     compiler_options = {"xla_disable_hlo_passes": "cse_barrier_expander"}  # noqa: RUF012
     scoring_pixels = 16 * 96**2  # few enough to stay in the cache
-    pixels_per_row = 16  # rows of only three values would not vectorise
+    steps_per_dispatch = 1  # a dispatch costs little beside a step, and a loop gains nothing
+    free_padding = 0
 
     def settled(self, values: Any) -> Any:
         return lax.optimization_barrier(values)
+
+    def sum_and_squares(self, x: Array) -> tuple[Array, Array]:
+        return x.sum(1), (x * x).sum(1)
+
+    def scaled(self, x: Array, gain: Array, offset: Array, relu: bool) -> Array:
+        gain, offset = self.settled((gain, offset))  # or they are redone for every value
+        return norms.plainly_scaled(relu, x, gain, offset)
+
+    def mixed(self, x: Array, matrix: Array, offsets: Array, before: Curve, after: Curve) -> Array:
+        together = math.gcd(x.size // 3, 16)  # rows of only three values would not vectorise
+        rows = before(self.settled(x.reshape(-1, 3 * together)))
+        rows @= jnp.kron(np.eye(together, dtype=np.float32), matrix)
+        return self.settled(after(rows + jnp.tile(offsets, together)[None])).reshape(x.shape)
+
+    def best_and_winner(self, x: Array) -> tuple[Array, Array]:
+        best, (a, b, c, _) = self.max_pool(x), corners(x)
+        winner = jnp.where(a == best, 1, jnp.where(b == best, 2, jnp.where(c == best, 4, 8)))
+        return best, self.settled(winner.astype(jnp.int8))
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         size, _, channels, _ = kernel.shape

@@ -9,17 +9,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from engine.models.kernels import norms
+
+Curve = Callable[[Array], Array]
 Margins = tuple[tuple[int, int], ...]
 
 
 class Kernels:
     compiler_options: dict[str, str] | None = None  # for any jit that uses these kernels
     scoring_pixels = 512 * 96**2  # scored at once on a device: enough to fill a GPU
-    pixels_per_row = 1  # of a matrix product over colours
+    steps_per_dispatch = 32  # at most
+    free_padding = 3 * 10**6  # zeros that cost a matrix product less than another launch does
 
     def settled(self, values: Any) -> Any:
         """`values`, at a point where computing them once may beat fusing them into each use."""
         return values
+
+    def sum_and_squares(self, x: Array) -> tuple[Array, Array]:
+        """Of float32 [groups, values, C], over values."""
+        return norms.sum_and_squares(x)
+
+    def scaled(self, x: Array, gain: Array, offset: Array, relu: bool) -> Array:
+        """[groups, values, C] times a gain plus an offset, both [groups, C], and perhaps ReLU."""
+        return norms.scaled(relu, x, gain, offset)
+
+    def mixed(self, x: Array, matrix: Array, offsets: Array, before: Curve, after: Curve) -> Array:
+        """after(before(x) @ matrix + offsets) for float32 colours [..., 3]."""
+        # Spelled out, it joins its neighbours in one launch, which a matrix product would not.
+        rows = (before(x[..., n : n + 1]) * jnp.broadcast_to(matrix[n], x.shape) for n in range(3))
+        return after(sum(rows, jnp.broadcast_to(offsets, x.shape)))
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         """x [N, H, W, C] and a square kernel [k, k, C, K], as `lax.conv_general_dilated`."""
@@ -38,7 +56,24 @@ class Kernels:
 
     def max_pool(self, x: Array) -> Array:
         """2x2 with stride 2 on [N, H, W, C]. An odd last row or column is dropped."""
-        return _max_pool(self.settled, x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
+        return _max_pool(self, x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
+
+    def best_and_winner(self, x: Array) -> tuple[Array, Array]:
+        """Each window's maximum, and its first place as one of four bits in an int8."""
+
+        def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+            one, other = (lax.bitcast_convert_type(bits, x.dtype) for bits, _ in (a, b))
+            first = (one > other) | ((one == other) & (a[1] < b[1])) | jnp.isnan(one)
+            return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
+
+        # One reduction, or XLA would read the input again to find the winners later. It carries
+        # integers, since one over bfloat16 writes its results as float32.
+        windows = x.reshape(x.shape[0], x.shape[1] // 2, 2, x.shape[2] // 2, 2, x.shape[3])
+        raw = np.dtype(f"u{x.dtype.itemsize}")
+        places = jnp.broadcast_to(1 << _corner_numbers().astype(jnp.int8), windows.shape)
+        least = np.array(-np.inf, x.dtype).view(raw), np.int8(16)
+        best, winner = lax.reduce((windows.view(raw), places), least, better, (2, 4))
+        return best.view(x.dtype), winner
 
     def overlapping_max_pool(self, x: Array) -> Array:
         """3x3 with stride 2 and a margin of 1 on [N, H, W, C], as in a ResNet's stem."""
@@ -57,31 +92,28 @@ def direct(stride: int, padding: str | Margins, x: Array, kernel: Array) -> Arra
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
 
 
-def _corners(x: Array) -> list[Array]:
+def corners(x: Array) -> list[Array]:
     return [lax.slice(x, (0, i, j, 0), x.shape, (1, 2, 2, 1)) for i, j in np.ndindex(2, 2)]
 
 
+def _corner_numbers() -> Array:
+    return jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _max_pool(settled: Callable[[Array], Array], x: Array) -> Array:
-    a, b, c, d = _corners(x)
+def _max_pool(on: Kernels, x: Array) -> Array:
+    """Noting the winner of each window makes the gradient cheap."""
+    a, b, c, d = corners(x)
     return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
 
 
-def _pool_forward(settled: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """Noting the first winner of each window, as one of four bits, makes the gradient cheap."""
-    best, (a, b, c, _) = _max_pool(settled, x), _corners(x)
-    winner = jnp.where(a == best, 1, jnp.where(b == best, 2, jnp.where(c == best, 4, 8)))
-    return best, settled(winner.astype(jnp.int8))
-
-
-def _pool_backward(settled: Callable[[Array], Array], winner: Array, g: Array) -> tuple[Array]:
+def _pool_backward(on: Kernels, winner: Array, g: Array) -> tuple[Array]:
     count, rows, columns, channels = g.shape
-    g = settled(g)  # or it is computed once for each corner
+    g = on.settled(g)  # or it is computed once for each corner
     # Bits and a product, since LLVM does not vectorise a selection over few channels.
-    corners = jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
-    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> corners) & 1
+    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> _corner_numbers()) & 1
     spread = won.astype(g.dtype) * g[:, :, None, :, None]
-    return (settled(spread).reshape(count, 2 * rows, 2 * columns, channels),)
+    return (on.settled(spread).reshape(count, 2 * rows, 2 * columns, channels),)
 
 
-_max_pool.defvjp(_pool_forward, _pool_backward)
+_max_pool.defvjp(lambda on, x: on.best_and_winner(x), _pool_backward)

@@ -1,0 +1,43 @@
+"""BatchNorm's two passes over [groups, values, C], with gradients that move little memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Pair = tuple[Array, Array]
+
+
+def _sums(first: Array, second: Array) -> Pair:
+    """Over values, as one reduction."""
+    zeros = np.float32(0), np.float32(0)
+    return lax.reduce((first, second), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [1])
+
+
+@jax.custom_vjp
+def sum_and_squares(x: Array) -> Pair:
+    return _sums(x, x * x)
+
+
+sum_and_squares.defvjp(
+    lambda x: (sum_and_squares(x), x), lambda x, g: (g[0][:, None] + 2 * x * g[1][:, None],)
+)
+
+
+def plainly_scaled(relu: bool, x: Array, gain: Array, offset: Array) -> Array:
+    y = (x * gain[:, None] + offset[:, None]).astype(x.dtype)
+    return jax.nn.relu(y) if relu else y
+
+
+def _scaled_backward(relu: bool, saved: tuple[Array, ...], g: Array) -> tuple[Array, ...]:
+    """Each pass finds again where ReLU was open, in its own words, or XLA would store that."""
+    x, gain, offset = saved[0], saved[1][:, None], saved[2][:, None]
+    summed = passed = g.astype(jnp.float32)
+    if relu:
+        summed = jnp.where(x * -gain < offset, summed, 0)
+        passed = jnp.where(x * (2 * gain) > -2 * offset, passed, 0)
+    return (passed * gain).astype(x.dtype), *_sums(summed * x, summed)
+
+
+scaled = jax.custom_vjp(plainly_scaled, nondiff_argnums=(0,))
+scaled.defvjp(lambda *given: (plainly_scaled(*given), given[1:]), _scaled_backward)
