@@ -52,7 +52,8 @@ def relu(x: Array) -> Array:
     return jnp.maximum(x, 0)
 
 
-relu.defjvps(lambda tangent, y, _: jnp.where(y > 0, tangent, 0))
+# XLA would turn `y > 0` back into a question about the input.
+relu.defjvps(lambda tangent, y, _: jnp.where(y != 0, tangent, 0))
 
 
 class Conv(nn.Module):

@@ -82,10 +82,10 @@ class Step:
         if seating.groups > 1:  # each device has moved the running statistics by its own share
             before = {name: state.variables[name] for name in changed}
             shares = optax.tree.sub(changed, before)
-            gradients, totals, moved = lax.psum((gradients, totals, shares), AXIS)
+            gradients, totals, moved = _summed(seating, gradients, totals, shares)
             changed = optax.tree.add(before, moved)
         else:
-            gradients, totals = lax.psum((gradients, totals), AXIS)
+            gradients, totals = _summed(seating, gradients, totals)
         moves, optimizer = self.optimizer(on).update(gradients, state.optimizer, trained)
         rate = state.learning_rate * learning.descent.share((state.step + 0.5) / state.total_steps)
         if learning.layer_decay:
@@ -115,6 +115,14 @@ class Step:
         optimizer, totals = _optimizer_start(self)(variables), np.zeros(3, np.float32)
         run = np.int32(seed), np.float32(rate), np.int32(total_steps)
         return State(variables, optimizer, np.int32(0), totals, *run)
+
+
+def _summed(seating: Seating, *trees: Any) -> Any:
+    """Over all devices, in one exchange."""
+    if seating.devices == 1:
+        return trees
+    parts, unpacked = packed(trees)
+    return unpacked(lax.psum(parts, AXIS))
 
 
 def _in_parts(least: int, learn: Callable[..., Any], batch: Batch, keys: Array) -> Any:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from engine.models.kernels import norms
 
 Curve = Callable[[Array], Array]
+_CORNERS = (1, 1, 2, 1, 2, 1)  # the shape that sets a window's four places against all windows
 Margins = tuple[tuple[int, int], ...]
 
 
@@ -70,7 +71,7 @@ class Kernels:
         # integers, since one over bfloat16 writes its results as float32.
         windows = x.reshape(x.shape[0], x.shape[1] // 2, 2, x.shape[2] // 2, 2, x.shape[3])
         raw = np.dtype(f"u{x.dtype.itemsize}")
-        places = jnp.broadcast_to(1 << _corner_numbers().astype(jnp.int8), windows.shape)
+        places = jnp.broadcast_to(np.array([1, 2, 4, 8], np.int8).reshape(_CORNERS), windows.shape)
         least = np.array(-np.inf, x.dtype).view(raw), np.int8(16)
         best, winner = lax.reduce((windows.view(raw), places), least, better, (2, 4))
         return best.view(x.dtype), winner
@@ -96,10 +97,6 @@ def corners(x: Array) -> list[Array]:
     return [lax.slice(x, (0, i, j, 0), x.shape, (1, 2, 2, 1)) for i, j in np.ndindex(2, 2)]
 
 
-def _corner_numbers() -> Array:
-    return jnp.arange(4).reshape(1, 1, 2, 1, 2, 1)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _max_pool(on: Kernels, x: Array) -> Array:
     """Noting the winner of each window makes the gradient cheap."""
@@ -111,7 +108,7 @@ def _pool_backward(on: Kernels, winner: Array, g: Array) -> tuple[Array]:
     count, rows, columns, channels = g.shape
     g = on.settled(g)  # or it is computed once for each corner
     # Bits and a product, since LLVM does not vectorise a selection over few channels.
-    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> _corner_numbers()) & 1
+    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> jnp.arange(4).reshape(_CORNERS)) & 1
     spread = won.astype(g.dtype) * g[:, :, None, :, None]
     return (on.settled(spread).reshape(count, 2 * rows, 2 * columns, channels),)
 
