@@ -9,6 +9,7 @@ import pytest
 from models import classifier, drawn
 from scipy.special import log_softmax
 
+from engine import assembly
 from engine.config import AUGMENTATION, Config, names_in
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Seating
@@ -16,6 +17,7 @@ from engine.data.stores import InMemory
 from engine.models import kernels
 from engine.models.groups import Groups
 from engine.models.layers import Dropout, Mode, Norm
+from engine.targets import OneClass
 from engine.training import devices, initial_weights, optimizers, scoring, step
 
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -258,6 +260,17 @@ def test_no_trick_of_the_cpus_reaches_a_gpus_programs(monkeypatch):
     monkeypatch.setattr(kernels, "for_devices", lambda _: kernels.PORTABLE)
     assert tricks() == {False}
     assert not kernels.PORTABLE.compiler_options
+
+
+def test_deterministic_reaches_the_compiler_of_every_program(monkeypatch):
+    config, asked = Config(image_size=8, model="dense1", deterministic=True), []
+    model = assembly.classifier(config, assembly.inputs(config), OneClass(("a", "b")))
+    plan, sharding, jit = step.Step(model, config.part(step.Learning)), devices.by_lane(1), jax.jit
+    monkeypatch.setattr(jax, "jit", lambda f, **given: asked.append(given) or jit(f, **given))
+    step.trainer(plan, Seating(1), sharding), step.stretch_trainer(plan, Seating(1), sharding, 2)
+    scoring.scorer(model, 1, sharding)
+    initial_weights.fresh(plan, 0, InMemory(np.zeros((1, 8, 8, 3), np.uint8)), np.arange(1))
+    assert [own["compiler_options"]["xla_gpu_deterministic_ops"] for own in asked[:4]] == [True] * 4
 
 
 def test_runs_share_a_step_unless_it_computes_something_else():

@@ -4,7 +4,7 @@ import importlib.util
 import json
 from typing import Any
 
-from engine import storage
+from engine import parallel, storage
 from engine.benchmark import counts, processes
 from engine.benchmark.bench import Bench
 from engine.errors import UserError
@@ -21,7 +21,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "resnet18": {"config": "pcam", "model": "resnet18"},
 }
 _TRAINED = {  # GPUs, and the batch over all of them
-    "pcam": [(1, 512), (8, 512), (8, 2048), (8, 4096)],
+    "pcam": [(1, 512), (8, 512), (8, 4096)],
     "cnn7_bn": [(1, 1024), (8, 8192)],
     "resnet18": [(1, 512), (8, 4096)],
 }
@@ -33,23 +33,22 @@ def suite(bench: Bench) -> None:
             "--suite=compiled needs JAX's CUDA plugin, though no GPU. Install 'jax[cuda13]', "
             "which takes about 4.5 GB, best in an environment of its own."
         )
+    jobs = [(name, "train", *sizes) for name, trained in _TRAINED.items() for sizes in trained]
+    jobs += [(name, "score", gpus, 0) for name in SETTINGS for gpus in (1, 8)]
     programs = []
-    for name, trained in _TRAINED.items():
-        jobs = [("train", *sizes) for sizes in trained] + [("score", gpus, 0) for gpus in (1, 8)]
-        for kind, gpus, batch_size in jobs:
-            program, step = _counted(bench, name, kind, gpus, batch_size)
-            programs.append(program)
-            storage.write_json(bench.output, {"programs": programs})
-            bench.say(line(program, step))
+    for program, step in parallel.in_threads(lambda job: _counted(bench, *job), jobs):
+        programs.append(program)
+        storage.write_json(bench.output, {"programs": programs})
+        bench.say(line(program, step))
 
 
 def _counted(
     bench: Bench, name: str, kind: str, gpus: int, batch_size: int
 ) -> tuple[dict[str, Any], counts.Counts]:
     stem = "_".join(map(str, filter(None, (name, kind, gpus, batch_size))))
-    hlo, written = f"{bench.output.stem}_hlo/{stem}.txt", bench.scratch / "program.txt"
+    hlo, written = f"{bench.output.stem}_hlo/{stem}.txt", bench.scratch / f"{stem}.txt"
     job = json.dumps([kind, gpus, SETTINGS[name] | {"batch_size": batch_size}, str(written)])
-    result = processes.run_python(["-m", "engine.benchmark.h100", job], bench.cache, **_NO_CARD)
+    result = processes.run_python(["-m", "engine.benchmark.h100", job], bench.cache, 0, **_NO_CARD)
     about = json.loads(result["output"].splitlines()[-1])
     (bench.output.parent / hlo).parent.mkdir(exist_ok=True)
     (bench.output.parent / hlo).write_text(text := written.read_text())

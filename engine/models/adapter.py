@@ -85,7 +85,7 @@ def _without_empty_places(
     sums = [(x.astype(jnp.float32) ** power).sum(over, where=counted) for power in range(3)]
     count, total, squares = lax.psum(sums, groups.axis)
     seen = {"mean": total / count, "var": jnp.maximum(squares / count - (total / count) ** 2, 0)}
-    before = {name: layer.get_variable("batch_stats", name) for name in seen}
+    before: dict[str, Array] = {name: layer.get_variable("batch_stats", name) for name in seen}
     for name, value in seen.items():
         layer.put_variable("batch_stats", name, value)
     object.__setattr__(layer, "use_running_average", None)

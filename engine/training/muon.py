@@ -34,7 +34,7 @@ def muon(beta: float, dtype: str, free_padding: int) -> optax.GradientTransforma
         old, new = beta / (1 - beta ** (steps + 1)), (1 - beta) / (1 - beta**steps)
         ahead = jax.tree.map(lambda m, g: old * m + new * g, momentum, gradients)
         kernels, tree = jax.tree.flatten(ahead)
-        moves = tree.unflatten(_orthogonalised(kernels, dtype, free_padding))
+        moves = jax.tree.unflatten(tree, _orthogonalised(kernels, dtype, free_padding))
         return moves, MuonState(steps, momentum, state.quintic)
 
     return optax.GradientTransformation(init, update)

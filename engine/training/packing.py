@@ -18,6 +18,6 @@ def packed(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
 
     def unpacked(parts: Any) -> Any:
         sources = iter(parts[0]), iter(unravel(parts[1]))
-        return structure.unflatten(next(sources[s]) for s in small)
+        return jax.tree.unflatten(structure, [next(sources[s]) for s in small])
 
     return ([leaf for leaf, s in zip(leaves, small, strict=True) if not s], vector), unpacked
