@@ -294,6 +294,17 @@ def test_a_table_or_a_flag_outranks_the_header(tmp_path):
     assert set(loaded(tmp_path)[0].index["group"]) == set("012345")
 
 
+def test_folders_of_studies_yield_to_their_patients(tmp_path):
+    for patient, study in np.ndindex(10, 2):
+        folder = tmp_path / ("normal", "tumour")[patient % 2] / f"1.2.840.{patient}.{study}"
+        for name in ("IM1", "IM2"):
+            write(folder / name, PatientID=f"X{patient}")
+    assert loaded(tmp_path)[0].index["group"].nunique() == 10
+    said = []
+    assert loaded(tmp_path, said.append, group_folder=2)[0].index["group"].nunique() == 20
+    assert "one PatientID are in different groups" in str(said)
+
+
 def test_depths_do_not_flatten_each_other(tmp_path):
     data, config = loaded(hospital(tmp_path), bit_depth=16)
     means = stores.read(data.store, data.index["first"].to_numpy()).mean((1, 2, 3))
