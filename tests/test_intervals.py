@@ -9,7 +9,9 @@ from scipy.special import softmax
 from engine.evaluation import metrics
 from engine.evaluation.intervals import around, between, p_value
 from engine.evaluation.predictions import Decision
+from engine.evaluation.scored import Scored
 from engine.reports import pages, scores
+from engine.reports.pictures import Gallery
 
 
 def sample(rng, groups, size=12, classes=2, patients=False, uneven=0.0, effect=1.0, skill=1.5):
@@ -93,9 +95,10 @@ def test_one_group_has_no_interval_and_the_page_says_why(tmp_path):
     compared = metrics.compare([table] * 2, [decision] * 2)
     assert set(got["intervals"].values()) == {compared["auc"]["interval"]} == {None}
     got |= {"split_method": "", "chosen_on_this_split": [], "skipped": 0}
-    got["compared"] = compared | {"with": "other"}
-    sections = scores.sections(table, decision, got, lambda ids: [""] * len(ids))
-    pages.write(tmp_path / "page.html", "scores.html", margin=0, **sections)
+    got["compared"] = compared | {"with": "other", "chosen_on_this_split": []}
+    scored = Scored(table, decision, pd.DataFrame(), "valid", "", "", 0)
+    sections = scores.sections(scored, got, Gallery(lambda ids: [""] * len(ids)))
+    pages.write(tmp_path / "page.html", "scores.html", **sections)
     page = (tmp_path / "page.html").read_text()
     assert "fewer than two groups" in page
     assert "means over both" in page
