@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import cv2
 import numpy as np
 import pydicom
 import xxhash
@@ -89,7 +90,8 @@ def _shown(stored: np.ndarray, header: Any, window: str) -> np.ndarray:
     values = np.arange(int(stored.min()), int(stored.max()) + 1)
     table = np.zeros(256**stored.itemsize, np.uint8)
     table[values] = _grey(values, header, window)
-    return table.take(stored.view(f"u{stored.itemsize}"))
+    places = stored.view(f"u{stored.itemsize}")
+    return cv2.LUT(places, table) if stored.itemsize == 1 else table.take(places)
 
 
 def _grey(stored: np.ndarray, header: Any, window: str) -> np.ndarray:
