@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -6,8 +7,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+from engine.data.feeds.lanes import Seating
 from engine.models import kernels
+from engine.models.groups import Groups
 from engine.models.kernels import CPU, PORTABLE, winograd
+from engine.models.layers import Mode, Norm
 from engine.training import devices
 
 
@@ -80,9 +84,23 @@ def test_pooling_equals_lax(shape, ours, size, margin):
     )
 
 
-def test_a_tie_in_pooling_passes_its_gradient_once():
-    gradient = jax.grad(lambda x: CPU.max_pool(x).sum())(jnp.ones((1, 2, 2, 1)))
-    assert gradient.ravel().tolist() == [1, 0, 0, 0]
+@pytest.mark.parametrize("on", [CPU, PORTABLE])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tie_in_pooling_passes_its_gradient_once(on, dtype):
+    x = jnp.array([-3, -1, -1, -1], dtype).reshape(1, 2, 2, 1)
+    best, gradient = jax.jit(jax.value_and_grad(lambda x: on.max_pool(x).sum()))(x)
+    assert (best, gradient.ravel().tolist()) == (-1, [0, 1, 0, 0])
+
+
+@pytest.mark.parametrize("then", ["", "relu", "pool"])
+def test_batchnorms_gradients_by_hand_are_those_that_jax_derives(then):
+    def normalised(on, x, scale, bias):
+        variables = {"params": {"scale": scale, "bias": bias}}
+        variables["batch_stats"] = {"mean": np.zeros(5), "var": np.ones(5)}
+        mode = Mode(on, np.zeros(6), Groups(Seating(6, 2)))
+        return Norm(then=then).apply(variables, x, mode, mutable="batch_stats")[0]
+
+    assert_same_function(*(partial(normalised, on) for on in (PORTABLE, CPU)), (6, 7, 4, 5), 5, 5)
 
 
 def test_kernels_follow_the_devices_compiled_for_and_not_this_machines():

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from engine.data.feeds.lanes import Seating
 from engine.models.kernels import Kernels
+from engine.models.kernels.norms import by_group
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,14 @@ class Groups:
     def _device(self) -> Array | int:
         return lax.axis_index(self.axis) if self.seating.devices > 1 and self.axis else 0
 
-    def split(self, x: Array) -> Array:
-        """[N, ..., C] as [this device's groups, values, C]."""
-        return x.reshape(self.seating.groups_per_device, -1, x.shape[-1])
-
     def moments(self, on: Kernels, x: Array) -> Array:
         """float32 [2, this device's groups, C]: the means of [N, ..., C] and of its square."""
         seating, values = self.seating, x.astype(jnp.float32)
         if seating.span > 1 and seating.padded:
             values = jnp.where(lax.broadcast_in_dim(self.lanes >= 0, x.shape, [0]), values, 0)
         count = math.prod(x.shape[:-1]) // seating.places * (seating.lanes // seating.groups)
-        parts = on.settled(jnp.stack(on.sum_and_squares(self.split(values))) / count)
+        sums = on.sum_and_squares(by_group(values, seating.groups_per_device))
+        parts = on.settled(jnp.stack(sums) / count)
         if seating.span == 1:
             return parts
         own = jnp.minimum(self._device // seating.span, seating.groups - 1)

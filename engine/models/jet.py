@@ -48,7 +48,7 @@ class Jet:
             x = layers.Conv(filters, name=f"stage{number}_conv{suffix}")(x, mode)
             # Pooling first leaves a quarter of the values to BatchNorm and ReLU.
             x = mode.kernels.max_pool(x) if pool and min(x.shape[1:3]) > 1 else x
-            return layers.Norm(relu=True, name=f"stage{number}_bn{suffix}")(x, mode)
+            return layers.Norm(then="relu", name=f"stage{number}_bn{suffix}")(x, mode)
 
         if number == 0:
             x = conv(Whiten(name="stage0_whiten")(x), "", self.width)

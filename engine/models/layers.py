@@ -82,7 +82,7 @@ class Norm(nn.Module):
 
     momentum: float = 0.9
     epsilon: float = 1e-5
-    relu: bool = False  # follows; as a part of this layer, its gradient needs no pass of its own
+    then: str = ""  # "relu" or "pool": as a part of this layer, its gradient moves less memory
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
@@ -90,7 +90,6 @@ class Norm(nn.Module):
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, width)
         running_variance = self.variable("batch_stats", "var", jnp.ones, width)
         mean, variance = running_mean.value[None], running_variance.value[None]
-        groups = Groups(Seating(1))
         if mode.keys is not None and not mode.frozen:
             groups = mode.groups or Groups(Seating(len(x)))
             mean, square = groups.moments(mode.kernels, x)
@@ -100,7 +99,9 @@ class Norm(nn.Module):
         gain = self.param("scale", nn.initializers.ones, (width,))[None]
         gain *= lax.rsqrt(variance + self.epsilon)
         offset = self.param("bias", nn.initializers.zeros, (width,))[None] - mean * gain
-        return mode.kernels.scaled(groups.split(x), gain, offset, self.relu).reshape(x.shape)
+        if self.then == "pool":
+            return mode.kernels.scaled_and_pooled(x, gain, offset)
+        return mode.kernels.scaled(x, gain, offset, self.then == "relu")
 
 
 class Dropout(nn.Module):

@@ -36,9 +36,10 @@ class Sequential:
                 case plan.Dropout(rate):
                     x = layers.Dropout(rate, name=name)(x, mode)
                 case plan.Norm(momentum, epsilon):
-                    x = layers.Norm(momentum, epsilon, name=name)(x, mode)
-                case plan.Pool() if not isinstance(self.blueprint[position - 1], plan.Conv):
-                    x = mode.kernels.max_pool(x)
+                    then = "pool" if self.blueprint[position + 1] == plan.Pool() else ""
+                    x = layers.Norm(momentum, epsilon, then, name=name)(x, mode)
+                case plan.Pool():  # the layer before it has pooled
+                    assert isinstance(self.blueprint[position - 1], plan.Conv | plan.Norm)
                 case plan.Flatten():
                     x = layers.FeatureMap()(x).reshape(x.shape[0], -1)
         return x

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from engine.models.kernels import norms, winograd
-from engine.models.kernels.portable import Curve, Kernels, Margins, corners, direct
+from engine.models.kernels import norms, pooling, winograd
+from engine.models.kernels.portable import Curve, Kernels, Margins, direct
 
 
 class CpuKernels(Kernels):
@@ -36,10 +36,13 @@ class CpuKernels(Kernels):
         rows @= jnp.kron(np.eye(together, dtype=np.float32), matrix)
         return self.settled(after(rows + jnp.tile(offsets, together)[None])).reshape(x.shape)
 
-    def best_and_winner(self, x: Array) -> tuple[Array, Array]:
-        best, (a, b, c, _) = self.max_pool(x), corners(x)
+    def winner_and_best(self, x: Array) -> tuple[Array, ...]:
+        best, (a, b, c, _) = pooling.maxima(x), pooling.corners(x)
         winner = jnp.where(a == best, 1, jnp.where(b == best, 2, jnp.where(c == best, 4, 8)))
-        return best, self.settled(winner.astype(jnp.int8))
+        return self.settled(winner.astype(jnp.int8)), best
+
+    def scaled_and_pooled(self, x: Array, gain: Array, offset: Array) -> Array:
+        return self.max_pool(self.scaled(x, gain, offset, False))
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         size, _, channels, _ = kernel.shape

@@ -1,4 +1,4 @@
-"""BatchNorm's two passes over [groups, values, C], with gradients that move little memory."""
+"""BatchNorm's two passes over groups of examples, with gradients that move little memory."""
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +8,20 @@ from jax import Array, lax
 Pair = tuple[Array, Array]
 
 
-def _sums(first: Array, second: Array) -> Pair:
-    """Over values, as one reduction."""
+def by_group(x: Array, groups: int) -> Array:
+    """[N, ..., C] as [groups, values, C]."""
+    return x.reshape(groups, -1, x.shape[-1])
+
+
+def sums(first: Array, second: Array) -> Pair:
+    """Of [groups, values, C] over values, as one reduction."""
     zeros = np.float32(0), np.float32(0)
     return lax.reduce((first, second), zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), [1])
 
 
 @jax.custom_vjp
 def sum_and_squares(x: Array) -> Pair:
-    return _sums(x, x * x)
+    return sums(x, x * x)
 
 
 sum_and_squares.defvjp(
@@ -25,18 +30,19 @@ sum_and_squares.defvjp(
 
 
 def plainly_scaled(relu: bool, x: Array, gain: Array, offset: Array) -> Array:
-    y = (x * gain[:, None] + offset[:, None]).astype(x.dtype)
+    y = by_group(x, len(gain)) * gain[:, None] + offset[:, None]
+    y = y.astype(x.dtype).reshape(x.shape)
     return jax.nn.relu(y) if relu else y
 
 
 def _scaled_backward(relu: bool, saved: tuple[Array, ...], g: Array) -> tuple[Array, ...]:
     """Each pass finds again where ReLU was open, in its own words, or XLA would store that."""
-    x, gain, offset = saved[0], saved[1][:, None], saved[2][:, None]
-    summed = passed = g.astype(jnp.float32)
+    x, gain, offset = by_group(saved[0], len(saved[1])), saved[1][:, None], saved[2][:, None]
+    summed = passed = g.astype(jnp.float32).reshape(x.shape)
     if relu:
         summed = jnp.where(x * -gain < offset, summed, 0)
         passed = jnp.where(x * (2 * gain) > -2 * offset, passed, 0)
-    return (passed * gain).astype(x.dtype), *_sums(summed * x, summed)
+    return (passed * gain).astype(x.dtype).reshape(g.shape), *sums(summed * x, summed)
 
 
 scaled = jax.custom_vjp(plainly_scaled, nondiff_argnums=(0,))

@@ -6,13 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from engine.models.kernels import norms
+from engine.models.kernels import norms, pooling
 
 Curve = Callable[[Array], Array]
-_CORNERS = (1, 1, 2, 1, 2, 1)  # the shape that sets a window's four places against all windows
 Margins = tuple[tuple[int, int], ...]
 
 
@@ -31,7 +29,7 @@ class Kernels:
         return norms.sum_and_squares(x)
 
     def scaled(self, x: Array, gain: Array, offset: Array, relu: bool) -> Array:
-        """[groups, values, C] times a gain plus an offset, both [groups, C], and perhaps ReLU."""
+        """[N, ..., C] times a gain plus an offset, both [groups, C], and perhaps ReLU."""
         return norms.scaled(relu, x, gain, offset)
 
     def mixed(self, x: Array, matrix: Array, offsets: Array, before: Curve, after: Curve) -> Array:
@@ -57,24 +55,14 @@ class Kernels:
 
     def max_pool(self, x: Array) -> Array:
         """2x2 with stride 2 on [N, H, W, C]. An odd last row or column is dropped."""
-        return _max_pool(self, x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
+        return _max_pool(self, pooling.even(x))
 
-    def best_and_winner(self, x: Array) -> tuple[Array, Array]:
-        """Each window's maximum, and its first place as one of four bits in an int8."""
+    def winner_and_best(self, x: Array) -> tuple[Array, ...]:
+        """Each window's first maximum: its place as one of four bits in an int8, and its value."""
+        return pooling.winners(x)
 
-        def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-            one, other = (lax.bitcast_convert_type(bits, x.dtype) for bits, _ in (a, b))
-            first = (one > other) | ((one == other) & (a[1] < b[1])) | jnp.isnan(one)
-            return jnp.where(first, a[0], b[0]), jnp.where(first, a[1], b[1])
-
-        # One reduction, or XLA would read the input again to find the winners later. It carries
-        # integers, since one over bfloat16 writes its results as float32.
-        windows = x.reshape(x.shape[0], x.shape[1] // 2, 2, x.shape[2] // 2, 2, x.shape[3])
-        raw = np.dtype(f"u{x.dtype.itemsize}")
-        places = jnp.broadcast_to(np.array([1, 2, 4, 8], np.int8).reshape(_CORNERS), windows.shape)
-        least = np.array(-np.inf, x.dtype).view(raw), np.int8(16)
-        best, winner = lax.reduce((windows.view(raw), places), least, better, (2, 4))
-        return best.view(x.dtype), winner
+    def scaled_and_pooled(self, x: Array, gain: Array, offset: Array) -> Array:
+        return pooling.of_scaled(pooling.even(x), gain, offset)
 
     def overlapping_max_pool(self, x: Array) -> Array:
         """3x3 with stride 2 and a margin of 1 on [N, H, W, C], as in a ResNet's stem."""
@@ -93,24 +81,16 @@ def direct(stride: int, padding: str | Margins, x: Array, kernel: Array) -> Arra
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
 
 
-def corners(x: Array) -> list[Array]:
-    return [lax.slice(x, (0, i, j, 0), x.shape, (1, 2, 2, 1)) for i, j in np.ndindex(2, 2)]
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _max_pool(on: Kernels, x: Array) -> Array:
     """Noting the winner of each window makes the gradient cheap."""
-    a, b, c, d = corners(x)
-    return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+    return pooling.maxima(x)
 
 
 def _pool_backward(on: Kernels, winner: Array, g: Array) -> tuple[Array]:
     count, rows, columns, channels = g.shape
-    g = on.settled(g)  # or it is computed once for each corner
-    # Bits and a product, since LLVM does not vectorise a selection over few channels.
-    won = (winner.astype(jnp.int32)[:, :, None, :, None] >> jnp.arange(4).reshape(_CORNERS)) & 1
-    spread = won.astype(g.dtype) * g[:, :, None, :, None]
+    spread = pooling.spread(winner, on.settled(g))  # or g is computed once for each corner
     return (on.settled(spread).reshape(count, 2 * rows, 2 * columns, channels),)
 
 
-_max_pool.defvjp(lambda on, x: on.best_and_winner(x), _pool_backward)
+_max_pool.defvjp(lambda on, x: on.winner_and_best(x)[::-1], _pool_backward)
