@@ -94,3 +94,13 @@ def test_zeroed_weights_without_a_checksum_are_refused(root):
     path.write_bytes(path.read_bytes()[:-64] + bytes(64))
     with pytest.raises(UserError, match="is damaged"):
         engine.load(path.parent)
+
+
+def test_a_stored_run_gets_a_threshold_company_and_more_epochs(root):
+    run, data = root / "stored/pictures", root / "data/pictures"
+    assert_as_released(engine.load([run, run]).predict(data), root, "pictures")
+    scores = engine.evaluate(run, target_recall=1, output=root / "out", report=False)
+    assert (scores["sensitivity"], scores["calibration"]) == (1, None)
+    child = engine.train(engine.continued(run, workdir=root / "new", epochs=1, report=False))
+    assert child.predictions()["id"].equals(storage.read_csv(run / "predictions.csv")["id"])
+    assert child.metrics["trained_on"] == 0

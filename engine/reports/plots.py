@@ -91,7 +91,7 @@ def lines(
             for line in series.values()
         ]
         legend = list(zip(drawn, map(_short, series), strict=True)) * (len(series) > 1)
-        for name, line in zip(series, drawn, strict=True):
+        for name, line in reversed(list(zip(series, drawn, strict=True))):  # the first on top
             if name in points:
                 axes.plot(*points[name], color=line.get_color(), **_POINT)
         if points:
@@ -101,8 +101,14 @@ def lines(
         else:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         if legend:
-            axes.legend(*zip(*legend, strict=True))
+            axes.legend(*zip(*legend, strict=True), **_legend(len(legend)))
     return plot
+
+
+def _legend(entries: int) -> dict[str, Any]:
+    """Framed, so that its marks are not taken for data."""
+    size = 9 if entries <= 4 else 6.5
+    return {"frameon": True, "edgecolor": "#dde2e8", "fontsize": size, "title_fontsize": size}
 
 
 def _unit_square(axes: Any, diagonal: bool) -> None:
@@ -131,9 +137,7 @@ def reliability(x: str, y: str, series: Mapping[str, Sequence[np.ndarray]]) -> P
             )
         _unit_square(axes, True)
         names = list(map(_short, series)) * (len(series) > 1)
-        axes.legend(
-            drawn[: len(names)], names, title="area: examples", title_fontsize=9, loc="upper left"
-        )
+        axes.legend(drawn[: len(names)], names, title="area: examples", **_legend(len(names)))
     return plot
 
 
