@@ -14,20 +14,19 @@ FEWEST = 10  # patients with a class, and without it, for a subgroup to be judge
 
 def by_value(table: pd.DataFrame, decision: Decision, values: pd.Categorical) -> dict[str, Any]:
     parts = {name: table[values == name].reset_index(drop=True) for name in values.categories}
-    return {
-        name: metrics.score(part, decision) | _size(part, decision) for name, part in parts.items()
-    }
+    return {name: _of_subgroup(part, decision) for name, part in parts.items()}
 
 
-def _size(table: pd.DataFrame, decision: Decision) -> dict[str, Any]:
-    """Among findings, one that can be judged is enough."""
-    units, judged = units_of(table["group"]), False
+def _of_subgroup(table: pd.DataFrame, decision: Decision) -> dict[str, Any]:
+    """Among findings, one must have enough patients, and their mean an interval."""
+    scores, units, judged = metrics.score(table, decision), units_of(table["group"]), False
     for asked, own, rows in decision.questions(table):
         labels = asked["label"].to_numpy()
         names = [own.positive] if own.positive else pd.unique(labels)
         sides = (side for name in names for side in (labels == name, labels != name))
         judged |= all(len(np.unique(units[rows][side])) >= FEWEST for side in sides)
-    return {"groups": int(units.max()) + 1, "too_small": not judged}
+    too_small = not (judged and scores["intervals"]["auc"])
+    return scores | {"groups": int(units.max()) + 1, "too_small": too_small}
 
 
 def by_patient(table: pd.DataFrame, decision: Decision) -> dict[str, Any] | None:
