@@ -28,7 +28,7 @@ def test_every_page_opens_offline_fits_its_window_and_keeps_names_as_text(tmp_pa
     data = class_folders(tmp_path / "data", {MARKUP: 30, "=1+1": 30})
     model, given = f"--workdir={tmp_path}/run", ("--config=images", f"--data={data}")
     cli(*tiny_flags(data, tmp_path / "run", report=True, learning_rate=1e-9))
-    cli("sweep", *tiny_flags(data, tmp_path / "sweep", report=True), "--vary=miss_cost=1,2")
+    cli("sweep", *tiny_flags(data, tmp_path / "sweep", report=True), "--vary=epochs=1,2")
     cli("baseline", *given, "--features=histogram", f"--workdir={tmp_path}/baseline")
     cli("inspect", *given, f"--output={tmp_path}/inspect.html")
     cli("predict", model, f"--data={data}", f"--gallery={tmp_path}/gallery.html")

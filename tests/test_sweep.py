@@ -67,7 +67,9 @@ def test_features_are_matched_by_name(folds, rows):
 def test_scaling_is_fitted_on_training_rows_alone(folds, rows):
     model = engine.load(folds[0] / "runs/drop_features=0,fold=0")
     training = rows[model.runs[0].examples()["split"] == "train"]
-    np.testing.assert_allclose(model.weights[0]["fitted"]["scaling"]["mean"], training.mean(), 1e-5)
+    np.testing.assert_allclose(
+        model.scorer.members[0]["fitted"]["scaling"]["mean"], training.mean(), 1e-5
+    )
 
 
 def test_a_sweep_over_images_resumes_and_grows(images, tmp_path):
