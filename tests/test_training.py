@@ -117,8 +117,9 @@ def test_early_stopping_keeps_the_best_epoch(images, tmp_path):
     run = engine.train(tiny(data, tmp_path / "run", epochs=30, patience=2))
     losses = storage.read_csv(run.path / "history.csv")["valid_loss"]
     assert len(losses) == losses.argmin() + 3 < 30
-    assert engine.evaluate(run.path, report=False)["loss"] == pytest.approx(losses.min(), rel=1e-4)
-    assert run.metrics["chosen_on_this_split"] == ["the epoch"]
+    scores = engine.evaluate(run.path, calibrate=False, report=False)
+    assert scores["loss"] == pytest.approx(losses.min(), rel=1e-4)
+    assert run.metrics["chosen_on_this_split"] == ["the epoch", "the calibration"]
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(images, tmp_path):
@@ -155,7 +156,9 @@ def test_a_threshold_is_chosen_on_validation_data_and_travels(images, tmp_path):
 def test_fine_tuning_on_new_classes_leaves_frozen_stages_alone(run, tmp_path):
     data = class_folders(tmp_path / "data", {"x": 20, "y": 20, "z": 20}, seed=3)
     tuned = engine.train(tiny(data, tmp_path / "run", pretrained=str(run.path), freeze=1))
-    before, after = (engine.load(r.path).weights[0]["params"]["network"] for r in (run, tuned))
+    before, after = (
+        engine.load(r.path).scorer.members[0]["params"]["network"] for r in (run, tuned)
+    )
     assert (before["stage0_conv0"]["kernel"] == after["stage0_conv0"]["kernel"]).all()
     assert (before["stage1_conv2"]["kernel"] != after["stage1_conv2"]["kernel"]).any()
     assert after["output"]["bias"].shape == (3,)
@@ -169,7 +172,7 @@ def test_the_documented_config_file_with_its_own_model(tmp_path, cli):
     (tmp_path / "mine.py").write_text(code)
     config, workdir = f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run"
     cli(config, workdir, f"--data={images}", "--image_size=16", "--batch_size=22", "--epochs=15")
-    assert "Name its file again" in cli("evaluate", workdir, status=2).err
+    assert "Name its file" in cli("evaluate", workdir, status=2).err
     assert json.loads(cli("evaluate", workdir, config, "--noreport").out)["auc"] > 0.9
 
 
