@@ -9,6 +9,17 @@ _STAINED = {"flips": "dihedral", "stain": 0.2, "contrast": 0.15, "label_smoothin
 _CORES = _STAINED | {"tiles": True, "batch_size": 32, "epochs": 12}
 RECIPES = {
     "default": _CORES | {"image_size": 96, "verdict": "mean"},
+    "best": {
+        "bags": True,
+        "encoder": "hf:facebook/dinov2-small",
+        "image_size": 112,
+        "model": "attention",
+        "width": 256,
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "batch_size": 8,
+        "epochs": 20,
+    },
     "patches": _STAINED | {"image_size": 48, "balance_classes": True},
     # The original's patch size, and its rule that one cancerous patch decides the core.
     "reference": _CORES | {"image_size": 50, "verdict": "max"},
@@ -36,5 +47,5 @@ def find(config: Config) -> pd.DataFrame:
         .mask(is_patch, folder.fillna(""))
     )
     if is_core.any() and is_patch.any():  # they are at different scales, so take one kind
-        label = label.mask(is_patch if config.tiles else is_core, "")
+        label = label.mask(is_patch if config.tiles or config.bags else is_core, "")
     return index.assign(label=label, group=parts["core"].fillna(index["group"]))

@@ -65,6 +65,13 @@ class Config:
     labelled_centre: int = _setting(0, PIXELS, "Side of the square that a label describes.")
     stride: int = _setting(0, PIXELS, "Pixels from tile to tile; 0 judges all tissue once.")
     skip_edges: bool = _setting(False, PIXELS, "Leave out tiles that pass an image's edge.")
+    tiles_per_image: int = _setting(0, PIXELS, "Train on at most this many tiles of one slide.")
+    annotations: str = _setting("", PIXELS, "A folder of GeoJSON or ASAP files that label tiles.")
+    unannotated: str = _setting("", PIXELS, "The class of tissue outside all regions, or none.")
+    bags: bool = _setting(False, PIXELS, "Take each slide as a bag of its tiles' features.")
+    encoder: str = _setting("", PIXELS, "What embeds a bag's tiles: hf:NAME, a folder or a run.")
+    features_from: str = _setting("", PIXELS, "The encoder that bags state. Found from the data.")
+    feature_width: int = _setting(0, PIXELS, "Features of one tile. Found from the data.")
     normalise_stain: bool = _setting(False, PIXELS, "Match colours to the training data's.")
 
     model: str = _setting("jet", MODEL, "jet, resnet18, resnet50, mlp, cnn7_bn and others.")
@@ -154,9 +161,13 @@ class Config:
             (self.crop > self.image_size, "--crop must not exceed --image_size."),
             (self.freeze and not self.pretrained, "--freeze needs --pretrained."),
             (
-                (self.heads or self.pixel_mean or self.pixel_std) and not self.pretrained,
+                (self.heads or self.pixel_mean or self.pixel_std)
+                and not self.pretrained + self.encoder,
                 "--heads, --pixel_mean and --pixel_std need --pretrained.",
             ),
+            (self.encoder and not self.bags, "--encoder is for bags. Use --pretrained."),
+            (self.annotations and self.bags, "--annotations label tiles. Use --config=images."),
+            (self.unannotated and not self.annotations, "--unannotated needs --annotations."),
             (self.accumulate == 0, "--accumulate must be 1 or more."),
             (
                 self.label_columns and {self.label_column, self.label_folder} - {"", "none"},

@@ -11,7 +11,10 @@ from pathlib import Path
 
 from engine.errors import UserError
 
-CACHE_PARTS = ("pixels", "unpacked", "arrays", "shards", "generated", "compiled", "benchmark")
+CACHE_PARTS = (
+    *("pixels", "features", "unpacked", "arrays"),
+    *("shards", "generated", "compiled", "benchmark"),
+)
 _CGROUPS = Path("/sys/fs/cgroup")
 
 # glibc returns every large buffer to the kernel when it is freed, so each training step would

@@ -48,13 +48,17 @@ def _a_little_ahead(
     pool: Executor, work: Callable[[Any], T], items: Iterable[Any], lead: int
 ) -> Iterator[T]:
     """Results in order, with at most `lead` of them waiting, so that memory stays flat."""
-    pending: collections.deque[Future[T]] = collections.deque()
+    return (future.result() for future in ahead((pool.submit(work, x) for x in items), lead))
+
+
+def ahead(items: Iterable[T], lead: int) -> Iterator[T]:
+    """The same items, each taken `lead` turns before it is needed."""
+    pending: collections.deque[T] = collections.deque()
     for item in items:
-        pending.append(pool.submit(work, item))
+        pending.append(item)
         if len(pending) > lead:
-            yield pending.popleft().result()
-    while pending:
-        yield pending.popleft().result()
+            yield pending.popleft()
+    yield from pending
 
 
 def _end_with(parent: int) -> None:

@@ -33,6 +33,7 @@ _ARCHITECTURE = ("model", *_SHAPE, "image_size", "image_width", "channels", "nor
 _OF_ITS_NETWORK = (*_SHAPE, "freeze", "l2")
 _OF_ITS_TRAINING = ("optimizer", "learning_rate", "schedule", "weight_decay", "epochs")
 _OF_THE_SOURCE = ("pretrained", "workdir", "heads", "pixel_mean", "pixel_std")
+_OF_BAGS = ("model", "width", "encoder", "pooling", "image_size", "microns_per_pixel", "stride")
 _FINE_TUNING = {"optimizer": "adamw", "schedule": "cosine", "weight_decay": 0.05}  # of a ViT
 # When a run resumes. Data and config files may move; the data's content is compared instead.
 _MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
@@ -59,6 +60,10 @@ def configure(config: str, **changes: Any) -> Config:
         settings["crop"] = usual.crop * changes["image_size"] // usual.image_size
     if changes.get("channels") == 1:
         settings.pop("stain", None)
+    if (settings | changes).get("bags"):
+        return Config().replace(**_for_bags({"width": usual.width} | settings, changes))
+    if (settings | changes).get("annotations"):  # what it learns from are patches of one scale
+        changes |= {"tiles": False, "resize": "none"}
     if changes.get("pretrained") in ("", "none"):
         settings = _without(settings, "freeze", *["model"] * (usual.model == "vit"))
     elif "pretrained" in changes or "model" not in settings:
@@ -90,6 +95,29 @@ def _for_pretrained(settings: dict[str, Any], changes: dict[str, Any]) -> dict[s
     if origin and origin.model == "vit" and not (ours and "image_size" in settings):
         settings = _enlarged(settings, changes.get("image_size", origin.image_size))
     return settings | ({"model": origin.model} if origin else {})
+
+
+def _for_bags(settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """--pretrained names the tiles' encoder, which decides their size, unless it is a bags' run."""
+    source = Path(changes.get("pretrained") or "none")
+    if folder.can_be_parent(source) and (earlier := of(folder.read(source))).bags:
+        return settings | {n: getattr(earlier, n) for n in _OF_BAGS} | changes
+    if str(source) != "none":
+        changes = _without(changes, "pretrained") | {"encoder": changes["pretrained"]}
+    given = settings | changes
+    encoder = str(given.get("encoder", ""))
+    if encoder and "image_size" not in (changes if "encoder" in changes else given):
+        from engine.runs.origins import Start
+
+        stated = {name: given[name] for name in _OF_THE_SOURCE[2:] if name in given}
+        start = Config().replace(pretrained=encoder, model="resnet18", **stated).part(Start)
+        own = (
+            of(folder.read(Path(encoder)))
+            if folder.can_be_parent(Path(encoder))
+            else start.origin()
+        )
+        given["image_size"] = own and own.image_size
+    return given
 
 
 def _enlarged(settings: dict[str, Any], size: int) -> dict[str, Any]:

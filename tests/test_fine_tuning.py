@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 
+import encoder
 import jax
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from engine.data.feeds.lanes import Batch, Seating
 from engine.data.stores import InMemory
 from engine.models import introspection
 from engine.models.layers import Mode
-from engine.models.pretrained import encoder
 from engine.runs import weights
 from engine.runs.origins import Start
 from engine.targets import OneClass

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import encoder
 import jax
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from publishers import DEVIATION, MEAN, by_timm, by_transformers, edit, import_t
 
 from engine import UserError
 from engine.models.kernels import CPU
-from engine.models.pretrained import encoder
 from engine.models.pretrained.origin import Stated
 
 UNI = "vit_large_patch16_224"

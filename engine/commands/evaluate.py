@@ -22,7 +22,10 @@ OPTIONS = [
     flags.THRESHOLD,
     flags.MODEL_FILE,
 ]
-SETTINGS = [*flags.MODEL_SETTINGS, *names_in(LABELS), "report", "shareable"]
+SETTINGS = [
+    *flags.MODEL_SETTINGS,
+    *names_in(LABELS, "annotations", "unannotated", "report", "shareable"),
+]
 
 
 def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) -> None:

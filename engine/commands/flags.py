@@ -21,13 +21,13 @@ class Option(NamedTuple):
 
 WORKDIR = Option("workdir", None, "A run; or as an ensemble, a sweep or RUN,RUN.")
 THRESHOLD = Option("threshold", "", "Call the positive class from this probability.")
-_BUILT_IN = "pcam, dogs_vs_cats, pneumonia, wdbc, prostate, demo, images, table"
+_BUILT_IN = "pcam, dogs_vs_cats, pneumonia, wdbc, prostate, demo, images, slides, table"
 CONFIG = Option("config", None, f"{_BUILT_IN}; NAME:RECIPE; or a file.")
 MODEL_FILE = Option("config", "", "The Python file of a run that has a model of its own.")
 EVERY_SETTING = [name for name in SETTINGS if name != "config"]
 _TILING = ["verdict", "stride", "skip_edges", "image_microns_per_pixel"]
 _DECIDING = ["positive_class", "target_recall", "calibrate"]
-MODEL_SETTINGS = ["views", *_DECIDING, *_TILING, "precision", "cache_dir"]
+MODEL_SETTINGS = ["views", *_DECIDING, *_TILING, "encoder", "precision", "cache_dir"]
 _DEFINE: dict[type, Any] = {
     bool: flags.DEFINE_boolean,
     int: flags.DEFINE_integer,

@@ -42,6 +42,7 @@ class Design:
     target_recall: float
     calibrate: bool
     keep_balance: bool
+    tiles_per_image: int
 
     def decision(self, plain: Decision, rules: tuple[str, ...] = ()) -> Decision:
         """The targets' `plain` one, with its positive class."""
@@ -174,7 +175,12 @@ def held_out(
         if name == "train" and design.balanced_subset:
             kept = splits.balanced_subset(labels, design.balanced_subset, seed)
             chosen, labels = chosen.iloc[kept], labels[kept]
-        return Part(chosen, labels, *dataset.input_rows(chosen))
+        rows, owners = dataset.input_rows(chosen)
+        if name == "train" and by_verdict and design.tiles_per_image:
+            turns = pd.Series(owners).sample(frac=1, random_state=seed)
+            kept = np.sort(turns.groupby(turns).head(design.tiles_per_image).index)
+            rows, owners = rows[kept], owners[kept]
+        return Part(chosen, labels, rows, owners)
 
     rules = rules if decision.positive else rules[:1]
     return Holdout(design, data, *stored, decision, rules, by_verdict, part("train"), part("valid"))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from engine.data.labels.classes import positive_of
 from engine.data.labels.names import folded
@@ -118,6 +119,9 @@ class Decision:
     def in_float64(self, probabilities: np.ndarray) -> np.ndarray:
         """float32 rounds every sure answer to 1. Its other classes still tell them apart."""
         return probabilities / probabilities.sum(1, np.float64, keepdims=True)
+
+    def from_logits(self, logits: np.ndarray) -> np.ndarray:
+        return special.softmax(logits, 1)
 
     def as_one_class(self, what: str) -> Self:
         """For a job or flag that findings refuse."""

@@ -1,10 +1,10 @@
 """What every kind of input answers. The kind is chosen once, in `assembly`, and then asked."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,13 @@ from engine.data.dataset import Dataset
 from engine.data.labels import attributes
 from engine.data.sources import Source
 from engine.errors import UserError
+from engine.evaluation.holdout import Holdout
 from engine.evaluation.predictions import Decision
 from engine.progress import Progress
 from engine.reports.pictures import Gallery
+
+if TYPE_CHECKING:
+    from engine.training.scoring import Scorer
 
 Settings = Mapping[str, Any]
 
@@ -29,8 +33,7 @@ class Fitting(NamedTuple):
 class Judge(NamedTuple):
     """A trained model, as far as inputs need it."""
 
-    # [N, classes] for inputs that arrive in chunks, given the most that there will be.
-    probabilities: Callable[[Iterable[np.ndarray], int], np.ndarray]
+    probabilities: "Scorer"
     decision: Decision
     progress: Progress
     maps: Path | None = None  # the folder for scores by tile
@@ -50,8 +53,8 @@ class Inputs(abc.ABC):
         return (self.verdict,)
 
     @abc.abstractmethod
-    def preprocessing(self) -> Any:
-        """The model's first layer."""
+    def preprocessing(self, shape: tuple[int, ...] = ()) -> Any:
+        """The model's first layer. In training, `shape` is that of the store's rows."""
 
     @abc.abstractmethod
     def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:
@@ -60,6 +63,10 @@ class Inputs(abc.ABC):
     def fit(self, found: pd.DataFrame, fitting: Fitting) -> tuple[Dataset, Settings]:
         """As `load`, with the settings that are left to the data or to a parent run."""
         return fitting.load(self), {}
+
+    def combined(self, scores: np.ndarray, holdout: Holdout) -> np.ndarray:
+        """The probabilities of validation inputs, from what the model gives for each."""
+        return scores
 
     def least_bytes(self, found: pd.DataFrame) -> int:
         """That the loaded examples will take, if that could be too much for a device."""
@@ -96,5 +103,9 @@ class Inputs(abc.ABC):
     def gallery(self, examples: pd.DataFrame | None) -> Gallery:
         return Gallery(lambda ids: [""] * len(ids))
 
+    def explainable(self) -> Any:
+        """With `whole` and `score_tiles`, as pictures have."""
+        return self.as_pictures("explain")
+
     def as_pictures(self, command: str) -> Any:
-        raise UserError(f"`{command}` takes images, and this data is a table.")
+        raise UserError(f"`{command}` takes images, and this data is numbers.")

@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import parallel
 from engine.data import dataset, files, stores
 from engine.data.dataset import Dataset
 from engine.data.files import Location
@@ -35,11 +34,13 @@ class Pictures(Inputs):
     crop: int
     normalise_stain: bool
 
+    always_cached = False
+
     @property
     def form(self) -> decode.PixelFormat:
         return self.tiling.pixels
 
-    def preprocessing(self) -> Any:
+    def preprocessing(self, shape: tuple[int, ...] = ()) -> Any:
         from engine.models import preprocessing
 
         form = self.form
@@ -55,7 +56,9 @@ class Pictures(Inputs):
 
     def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:
         index = dataset.labelled(found, self.source.data)
-        seen, store = self.slot().decoded(index, self._surveys, keep or self.by_verdict, progress)
+        seen, store = self.slot().decoded(
+            index, self._surveys, keep or self.always_cached, progress
+        )
         data = dataset.of(found, pd.DataFrame(seen), store)
         return replace(data, index=patients.grouped(data.index, self.source.reading, progress))
 
@@ -103,6 +106,9 @@ class Pictures(Inputs):
     def whole(self, location: Location) -> np.ndarray:
         return decode.picture(location, self.form)
 
+    def _decoded(self, found: Sequence[Location]) -> Iterator[decode.Decoded]:
+        return decode.in_parallel(found, self.form)
+
     def score(self, found: pd.DataFrame, judge: Judge) -> tuple[np.ndarray, pd.DataFrame]:
         locations, extents = files.locations(found), {}
         probabilities = np.full((len(found), len(judge.decision.classes)), np.nan)
@@ -127,16 +133,14 @@ class Pictures(Inputs):
         problems: dict[int, Unreadable] = {}
 
         def pixels() -> Iterator[np.ndarray]:
-            done, work = 0, functools.partial(decode.decode, form=self.form)
-            spread = parallel.in_processes if decode.needs_processes(found) else parallel.in_threads
-            for batch in spread(work, parallel.chunks(found, self.form.chunk)):
+            done = 0
+            for batch in self._decoded(found):
                 problems.update({done + row: problem for row, problem in batch.problems.items()})
                 own = batch.digests, batch.fingerprints, batch.patients
                 hashes[done : done + len(batch.digests)].T[:] = own
                 done += len(batch.digests)
                 judge.progress(Advance("predicting", done, len(found)))
-                lost = list(batch.problems)
-                yield np.delete(batch.pixels, lost, 0) if lost else batch.pixels
+                yield batch.usable
 
         scores = judge.probabilities(pixels(), len(found))
         probabilities[np.delete(np.arange(len(found)), list(problems))] = scores

@@ -24,7 +24,7 @@ class Rows(Inputs):
 
     recipe = "table"
 
-    def preprocessing(self) -> Any:
+    def preprocessing(self, shape: tuple[int, ...] = ()) -> Any:
         from engine.models import preprocessing
 
         return preprocessing.Rows(len(self.features), self.drop_features)

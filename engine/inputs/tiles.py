@@ -20,7 +20,7 @@ from engine.inputs.pictures import Pictures
 
 @dataclass(frozen=True)
 class Tiles(Pictures):
-    by_verdict = True
+    by_verdict = always_cached = True
 
     @property
     def rules(self) -> tuple[str, ...]:

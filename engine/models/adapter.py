@@ -21,6 +21,7 @@ class Adapted:
 
     module: nn.Module
     output = "output"
+    has_features = False
 
     def __call__(self, x: Array, mode: Mode) -> Array:
         if mode.remat:

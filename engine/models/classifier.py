@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from engine.models import attention
 from engine.models.adapter import Adapted
 from engine.models.layers import SCORE, Mode
 from engine.models.network import Network
-from engine.models.preprocessing import Pictures, Rows
+from engine.models.preprocessing import Embedded, Preprocessing
 from engine.targets import Targets
 
 Variables = dict[str, Any]
@@ -19,16 +20,37 @@ Variables = dict[str, Any]
 class Classifier(nn.Module):
     """Inputs [N, ...] to float32 logits [N, classes]. Equal models share compiled programs."""
 
-    preprocessing: Pictures | Rows
+    preprocessing: Preprocessing
     network: Network | Adapted
     targets: Targets
     dtype: str = "float32"
     deterministic: bool = False  # whether its programs must give the same bits every time
+    raw: bool = False  # gives the network's own outputs
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode = SCORE) -> Array:
         x = self.preprocessing(self, x.astype(jnp.float32), self.dtype)
-        return self.targets.logits(self.network(x, mode).astype(jnp.float32))
+        outputs = self.network(x, mode).astype(jnp.float32)
+        return outputs if self.raw else self.targets.logits(outputs)
+
+    @nn.nowrap
+    def headless(self) -> "Classifier":
+        """Gives the features [N, D] that the output layer takes."""
+        assert isinstance(self.network, Network)
+        return self.clone(network=self.network.headless(), raw=True)
+
+    @nn.nowrap
+    def head_alone(self, shape: tuple[int, ...]) -> "Classifier":
+        assert isinstance(self.network, Network)
+        return self.clone(preprocessing=Embedded(shape), network=self.network.head_alone())
+
+    @nn.nowrap
+    def scores(self, weights: Variables, x: Array, views: int, mode: Mode = SCORE) -> Array:
+        """Probabilities, or features, or for the parts of bags what `bag_parts.pooled` takes."""
+        if not (self.raw or self.preprocessing.in_parts):
+            return self.probabilities(weights, x, views, mode)
+        outputs, sown = self.apply(weights, x, mode, mutable=attention.SOWN)
+        return jnp.column_stack([*jax.tree.leaves(sown), outputs])
 
     @nn.nowrap
     def shapes(self) -> Variables:

@@ -9,14 +9,14 @@ import flax.linen as nn
 from jax import Array
 
 from engine.errors import UserError, suggestion
-from engine.models import layers
+from engine.models import attention, layers
 from engine.models.blueprints import BLUEPRINTS
 from engine.models.jet import Jet, whole_centre_and_peak
 from engine.models.resnet import DEPTHS, ResNet, average
 from engine.models.sequential import GLOROT, Sequential
 from engine.models.vit import ViT
 
-MODELS = ("jet", *DEPTHS, *BLUEPRINTS)
+MODELS = ("jet", *DEPTHS, *BLUEPRINTS, *attention.MODELS)
 
 
 class Backbone(Protocol):
@@ -48,6 +48,8 @@ class Network(nn.Module):
     backbone: Backbone
     head: Head
     cut: int | None = None  # ends after this many stages, with no head
+    first: int = 0  # the stage that the inputs are for
+    has_features = True
 
     @nn.compact
     def __call__(self, x: Array, mode: layers.Mode) -> Array:
@@ -55,7 +57,7 @@ class Network(nn.Module):
             frozen = max(mode.frozen - number, 0)
             return network.backbone.stage(number, x, mode._replace(frozen=frozen))
 
-        for number in range(self.backbone.stages)[: self.cut]:
+        for number in range(self.backbone.stages)[self.first : self.cut]:
             run = functools.partial(stage, number=number)
             x = (nn.remat(run) if mode.remat else run)(self, x)
         return self.head(x) if self.cut is None else x.reshape(x.shape[0], -1)
@@ -64,6 +66,13 @@ class Network(nn.Module):
     def output(self) -> str:
         """The layer that belongs to the targets, and so is replaced when they change."""
         return self.head.output
+
+    def headless(self) -> "Network":
+        return self.clone(head=replace(self.head, outputs=0))
+
+    def head_alone(self) -> "Network":
+        """For the features that `headless` gives."""
+        return self.clone(head=replace(self.head, pool=None), first=self.backbone.stages)
 
     def is_hidden(self, path: tuple[str, ...]) -> bool:
         return path[0] != self.output
@@ -93,6 +102,10 @@ class Architecture:
             return Network(replace(published, pooling=pooling), Head(outputs))
         if self.model == "vit":
             raise UserError("A ViT needs weights, such as --pretrained=hf:facebook/dinov2-small.")
+        if self.model in attention.MODELS:
+            return Network(
+                attention.Attention(self.width, self.model == "attention"), Head(outputs)
+            )
         if self.pooling not in ("auto", "mean" if self.model in DEPTHS else "auto"):
             raise UserError(f"--pooling={self.pooling} is for a ViT, and this is {self.model}.")
         if self.model == "jet":

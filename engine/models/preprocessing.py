@@ -1,5 +1,6 @@
 """What a network is given, and how that is scaled. The scaling is fitted once and travels along."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ class Pictures:
     normalise_stain: bool
     image_width: int = 0
     augmented = True
+    in_parts = False  # whether an input is only some of an example's tiles
     tiny = False  # whether a step costs less than its dispatch, or than sharing it among devices
 
     @property
@@ -66,7 +68,7 @@ class Rows:
 
     features: int
     drop_features: int = field(default=0, compare=False)  # no compiled program depends on it
-    augmented = False
+    augmented = in_parts = False
     tiny = True
 
     @property
@@ -93,3 +95,65 @@ def _fit_scaling(rows: Array) -> dict[str, Array]:
     """A feature that is constant in training gets a gain of 0, and so is never used."""
     varies = rows.max(0) > rows.min(0)
     return {"mean": rows.mean(0), "gain": jnp.where(varies, 1 / rows.std(0), 0)}
+
+
+@dataclass(frozen=True)
+class Bag:
+    """Rows of `BagParts`, [N, tiles, features + 1]."""
+
+    shape: tuple[int, ...]
+    augmented = False
+    in_parts = True
+
+    @property
+    def tiny(self) -> bool:
+        return math.prod(self.shape) <= 2**16
+
+    def __call__(self, owner: nn.Module, x: Array, dtype: str) -> Array:
+        tiles, real = x[..., :-1], x[..., -1:]
+        fitted = owner.variable(FITTED, "scaling", _fit_gentle_scaling, tiles[:, 0]).value
+        scaled = (tiles - fitted["mean"][None, None]) * fitted["gain"][None, None]
+        return jnp.concatenate([scaled * real, real], 2).astype(dtype)
+
+    def sample(self, read: Reader, rows: np.ndarray) -> np.ndarray:
+        parts = (read(row[None])[0] for row in rows[:: 1 + len(rows) // 256])
+        tiles = (part[part[:, -1] > 0] for part in parts)
+        return np.resize(
+            np.concatenate([t[:: 1 + len(t) // 32] for t in tiles]), (8192, 1, self.shape[1])
+        )
+
+    def views(self, x: Array, count: int) -> list[Array]:
+        return [x]
+
+    def scoring_batch(self, kernels: Kernels) -> int:
+        return max(1, 512 // self.shape[0])
+
+
+def _fit_gentle_scaling(tiles: Array) -> dict[str, Array]:
+    """A feature that hardly varied in the sample must not become huge when it does."""
+    variance = tiles.var(0)
+    floored = variance + 0.01 * jnp.median(variance)
+    return {"mean": tiles.mean(0), "gain": jnp.where(variance > 0, floored**-0.5, 0)}
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """A frozen backbone's features of each view of a picture, [N, views, features]."""
+
+    shape: tuple[int, ...]
+    augmented = in_parts = tiny = False
+
+    def __call__(self, owner: nn.Module, x: Array, dtype: str) -> Array:
+        return x[:, 0]
+
+    def sample(self, read: Reader, rows: np.ndarray) -> np.ndarray:
+        return read(rows[:1])
+
+    def views(self, x: Array, count: int) -> list[Array]:
+        return [x[:, view, None] for view in range(count)]
+
+    def scoring_batch(self, kernels: Kernels) -> int:
+        return 256
+
+
+Preprocessing = Pictures | Rows | Bag | Embedded

@@ -1,12 +1,11 @@
 """Where on a large image the model saw what: a table, a heat map and objects for QuPath."""
 
-import functools
 import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -15,8 +14,10 @@ import pandas as pd
 from engine import storage
 from engine.data.pixels.slides import Slide
 from engine.evaluation.predictions import Decision
-from engine.reports.pictures import COLD, HOT, tinted
+from engine.reports.pages import Card
+from engine.reports.pictures import COLD, HOT, embedded, tinted
 
+SHOWN = 12  # tiles, on a page
 _MOST_OBJECTS = 100_000  # with more tiles than this, like neighbours become one object
 
 
@@ -28,16 +29,9 @@ class ScoredSlide:
     probabilities: np.ndarray  # [tiles, classes]
     shown: int  # the class that the heat map is of
 
-    @functools.cached_property
-    def _boxes(self) -> np.ndarray:
-        """int [tiles, 4]: the left, top, right and bottom of each tile's cell."""
-        slide, places = self.slide, self.slide.cells[:, ::-1]
-        edges = np.rint(np.hstack([places, places + 1]) * slide.tile_side).astype(int)
-        return np.minimum(edges, (slide.width, slide.height) * 2)
-
     def table(self) -> pd.DataFrame:
         """A row per tile, in pixels of the file's full resolution."""
-        left, top, right, bottom = self._boxes.T
+        left, top, right, bottom = self.slide.boxes.T
         boxes = {"x": left, "y": top, "width": right - left, "height": bottom - top}
         return self.decision.table(pd.DataFrame({"id": self.name, **boxes}), self.probabilities)
 
@@ -51,7 +45,9 @@ class ScoredSlide:
             grid = np.zeros((self.slide.rows, self.slide.columns), np.uint8)
             grid[places] = 1
             regions = cv2.connectedComponents(grid, connectivity=8)[1][places]
-            largest = self._boxes[called][regions == np.bincount(regions, minlength=1).argmax()]
+            largest = self.slide.boxes[called][
+                regions == np.bincount(regions, minlength=1).argmax()
+            ]
             pixels = int((largest[:, 2:] - largest[:, :2]).prod(axis=1).sum())
             share, tiles = float(called.mean()), len(largest)
             area = pixels * (self.slide.microns_per_pixel / 1000 or math.nan) ** 2
@@ -75,18 +71,8 @@ class ScoredSlide:
         return tinted(thumbnail, heat)
 
     def write(self, folder: Path) -> None:
-        """NAME.csv, NAME.geojson and NAME.png. No name can lead outside the folder."""
-        stem = folder / re.sub(r"(^|/)\.{0,2}(?=/)", r"\1_", self.name)
-        storage.write_csv(Path(f"{stem}.csv"), self.table())
-        features = ",\n".join(self._features())
-        collection = f'{{"type":"FeatureCollection","features":[\n{features}\n]}}\n'
-        storage.write_text(Path(f"{stem}.geojson"), collection)
-        with storage.replacing(Path(f"{stem}.png")) as partial:
-            partial.write_bytes(cv2.imencode(".png", self.heat_map()[..., ::-1])[1].tobytes())
-
-    def _features(self) -> Iterator[str]:
-        """QuPath's detections. Its origin is the corner of the scanned area, not of the file."""
-        boxes, called = self._boxes, self.decision.choose(self.probabilities)
+        """QuPath's origin is the corner of the scanned area, not of the file."""
+        boxes, called = self.slide.boxes, self.decision.choose(self.probabilities)
         scores = self.probabilities
         if len(boxes) > _MOST_OBJECTS:
             boxes, called, scores = _joined(boxes, called, scores, self.shown)
@@ -94,17 +80,56 @@ class ScoredSlide:
             json.dumps({"name": name, "color": HOT if name == self.decision.positive else COLD})
             for name in self.decision.classes
         ]
-        keys = [json.dumps(column) for column in self.decision.columns]
-        for (x, y, u, v), kind, row in zip(
-            (boxes - self.slide.origin * 2).tolist(), called.tolist(), scores.tolist(), strict=True
-        ):
-            ring = f"[{x},{y}],[{u},{y}],[{u},{v}],[{x},{v}],[{x},{y}]"
-            measurements = ",".join([f"{key}:{p:.5f}" for key, p in zip(keys, row, strict=True)])
-            yield (
-                f'{{"type":"Feature","geometry":{{"type":"Polygon","coordinates":[[{ring}]]}},'
-                f'"properties":{{"objectType":"detection","classification":{kinds[kind]},'
-                f'"measurements":{{{measurements}}}}}}}'
-            )
+        measured = dict(zip(self.decision.columns, scores.T, strict=True))
+        objects = detections(boxes - self.slide.origin * 2, [kinds[n] for n in called], measured)
+        write(folder, self.name, self.table(), objects, self.heat_map())
+
+    def page(self, rule: str) -> tuple[dict[str, Any], tuple[np.ndarray, int]]:
+        """What `explain` shows, and the tile and class whose feature maps go with it."""
+        slide, name = self.slide, self.decision.classes[self.shown]
+        top = self.table().nlargest(SHOWN, f"p_{name}")
+        tiles = list(map(slide.tile, top.index))
+        cards = [
+            Card(f"x {x:,}, y {y:,}", f"p({name}) = {p:.3f}", embedded(tile))
+            for x, y, p, tile in zip(top["x"], top["y"], top[f"p_{name}"], tiles, strict=True)
+        ]
+        called = int((self.decision.choose(self.probabilities) == self.shown).sum())
+        return {
+            "summary": f"{called:,} of {len(slide.cells):,} tiles are of class {name}. {rule}",
+            "picture": embedded(slide.thumbnail, 1200),
+            "heat": embedded(self.heat_map(), 1200),
+            "heat_title": f"Probability of class {name}, by tile",
+            "heat_note": "From 0 (blue) to 1 (red). Background is not scored.",
+            "tiles": {"The highest-scoring tiles; the feature maps are of the first": cards},
+        }, (tiles[0], self.shown)
+
+
+def write(
+    folder: Path, name: str, table: pd.DataFrame, objects: str | None, heat: np.ndarray | None
+) -> None:
+    """NAME.csv, NAME.geojson and NAME.png. No name can lead outside the folder."""
+    stem = folder / re.sub(r"(^|/)\.{0,2}(?=/)", r"\1_", name)
+    storage.write_csv(Path(f"{stem}.csv"), table)
+    if objects:
+        storage.write_text(Path(f"{stem}.geojson"), objects)
+    if heat is not None:
+        with storage.replacing(Path(f"{stem}.png")) as partial:
+            partial.write_bytes(cv2.imencode(".png", heat[..., ::-1])[1].tobytes())
+
+
+def detections(boxes: np.ndarray, kinds: list[str], measured: dict[str, np.ndarray]) -> str:
+    """GeoJSON for QuPath. `kinds` are each box's classification, as JSON."""
+    keys, rows, features = list(map(json.dumps, measured)), np.stack(list(measured.values()), 1), []
+    for (x, y, u, v), kind, row in zip(boxes.tolist(), kinds, rows.tolist(), strict=True):
+        ring = f"[{x},{y}],[{u},{y}],[{u},{v}],[{x},{v}],[{x},{y}]"
+        measurements = ",".join([f"{key}:{p:.5f}" for key, p in zip(keys, row, strict=True)])
+        classified = kind and f'"classification":{kind},'
+        features.append(
+            f'{{"type":"Feature","geometry":{{"type":"Polygon","coordinates":[[{ring}]]}},'
+            f'"properties":{{"objectType":"detection",{classified}'
+            f'"measurements":{{{measurements}}}}}}}'
+        )
+    return '{"type":"FeatureCollection","features":[\n' + ",\n".join(features) + "\n]}\n"
 
 
 def _joined(

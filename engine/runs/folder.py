@@ -113,7 +113,8 @@ class Run:
 
     def inherited(self, children: Sequence[Path] = ()) -> Exposure:
         """What its ancestors saw: as recorded, or else from the parent itself, if it is there."""
-        path, parent = self.path / "ancestors.npz", Path(self.settings["pretrained"])
+        source = self.settings["pretrained"] or self.settings.get("encoder", "")
+        path, parent = self.path / "ancestors.npz", Path(source)
         if path.exists():
             with formats.naming_damage(path), np.load(path) as stored:
                 return Exposure(dict(stored))

@@ -25,11 +25,17 @@ def claimed(path: Path, marker: str) -> Iterator[None]:
         raise UserError(f"{path} is a file. Give a folder as --workdir.")
     if not (path / marker).exists() and any(path.glob("[!.]*")):
         raise UserError(f"{path} already holds files. Choose a new --workdir.")
+    with locked(path):
+        yield
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
     path.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise UserError(f"Another job is using {path}. Wait, or change --workdir.") from None
+        raise UserError(f"Another job is using {path}. Wait, or choose another.") from None
     with lock:
         yield
 

@@ -38,15 +38,22 @@ def read(run: Path) -> Variables:
     return traverse_util.unflatten_dict(tensors, sep="/")
 
 
+def checksum(variables: Variables) -> str:
+    return _checksum(traverse_util.flatten_dict(variables, sep="/"))
+
+
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
-    return xxhash.xxh3_64_hexdigest(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
+    digest = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        digest.update(tensors[name].tobytes())
+    return digest.hexdigest()
 
 
 def _witness(run: Path, tensors: dict[str, np.ndarray]) -> str:
     """For a file without a checksum. Training seldom leaves an exact zero, but damage does."""
     suspect = not all(value.all() and np.isfinite(value).all() for value in tensors.values())
     if suspect and any(run.glob("checkpoints/*/latest")):
-        return _checksum(traverse_util.flatten_dict(_from_checkpoint(run), sep="/"))
+        return checksum(_from_checkpoint(run))
     kernels = [value for name, value in tensors.items() if name.endswith("kernel")]
     return _checksum(tensors) if all(kernel.any() for kernel in kernels) else ""
 

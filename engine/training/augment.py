@@ -29,6 +29,11 @@ class Augmentation:
     stain: float
     contrast: float
 
+    @property
+    def changes(self) -> bool:
+        amounts = (value for name, value in vars(self).items() if name not in ("augment", "crop"))
+        return self.augment and any(amount not in (0, "none") for amount in amounts)
+
     def __call__(self, on: Kernels, keys: Array, images: Array) -> Array:
         """uint8 [N, H, W, C] to pixels from 0 to 255, cut to `crop` if that is set."""
         return jax.vmap(functools.partial(self._one, on))(keys, images) if self.augment else images

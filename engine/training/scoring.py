@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from engine import parallel
 from engine.evaluation.calibration import Calibration
 from engine.models import kernels
 from engine.models.classifier import Classifier, Variables
@@ -26,7 +27,7 @@ def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
     """score(variables, inputs): probabilities [N, classes], which every process can read."""
 
     def in_batches(on: kernels.Kernels, variables: Variables, inputs: jax.Array) -> jax.Array:
-        score = functools.partial(model.probabilities, variables, views=views, mode=Mode(on))
+        score = functools.partial(model.scores, variables, views=views, mode=Mode(on))
         size = model.preprocessing.scoring_batch(on)
         if len(inputs) <= size:
             return score(inputs)
@@ -51,6 +52,15 @@ class Scorer:
 
     def __call__(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
         """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
+        in_float64, width = (
+            self.model.targets.decision().in_float64,
+            len(self.model.targets.classes),
+        )
+        means = (np.mean(list(map(in_float64, own)), 0) for own in self.outputs(chunks, most))
+        return self.calibration(np.concatenate([np.empty((0, width)), *means]))
+
+    def outputs(self, chunks: Iterable[np.ndarray], most: int) -> Iterator[list[np.ndarray]]:
+        """Each member's scores, batch by batch."""
         # Three sizes in all, so that three compiled programs serve every request.
         sharding = devices.by_lane(1 if most <= 4 else jax.device_count())
         size = 1 if most <= 4 else batch_size(self.model, sharding)
@@ -58,18 +68,14 @@ class Scorer:
         score = scorer(self.model, self.views, sharding)
         if sharding not in self._placed:
             self._placed[sharding] = jax.device_put(self.members, devices.everywhere(sharding))
-        results, waiting = [np.empty((0, len(self.model.targets.classes)))], []
-        for batch, real in _rebatched(chunks, size):
-            placed = jax.device_put(batch, sharding)
-            waiting.append(([score(own, placed) for own in self._placed[sharding]], real))
-            if len(waiting) > 3:  # the devices stay a few batches ahead of the host
-                results.append(self._averaged(*waiting.pop(0)))
-        results += [self._averaged(*entry) for entry in waiting]
-        return self.calibration(np.concatenate(results))
 
-    def _averaged(self, by_member: list[jax.Array], real: int) -> np.ndarray:
-        in_float64 = self.model.targets.decision().in_float64
-        return np.mean([in_float64(np.asarray(scores)[:real]) for scores in by_member], axis=0)
+        def queued() -> Iterator[tuple[list[jax.Array], int]]:
+            for batch, real in _rebatched(chunks, size):
+                placed = jax.device_put(batch, sharding)
+                yield [score(own, placed) for own in self._placed[sharding]], real
+
+        for by_member, real in parallel.ahead(queued(), 3):  # so that the devices never wait
+            yield [np.asarray(scores)[:real] for scores in by_member]
 
 
 def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:

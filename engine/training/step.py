@@ -98,6 +98,10 @@ class Step:
             totals=state.totals + totals,
         )
 
+    @property
+    def augments(self) -> bool:
+        return self.learning.augmentation.changes or bool(self.hooks.augment_example)
+
     def optimizer(self, on: Kernels = PORTABLE) -> optax.GradientTransformation:
         return self.learning.descent.build(self.model.network.is_hidden, self.model.dtype, on)
 

@@ -27,6 +27,7 @@ from engine.runs.formats import FORMAT
 from engine.workflows.predict import NO_VERDICT, Blend, Model, Workdir, load
 
 SPLITS = ("train", "valid", "test", "all")
+_OF_REGIONS = ("annotations", "unannotated")
 _SAMPLED = 5  # files, whose content tells the run's own data from other data of the same names
 _EARLIER = {  # how this job's own files begin
     "metrics.json": r'\{\s*"examples"',
@@ -139,7 +140,8 @@ def _evaluated(
     source = data or trained.data
     if not data:  # the resolution given in training holds for the run's own images only
         microns = model.config.image_microns_per_pixel or trained.image_microns_per_pixel
-        model.config = model.config.replace(image_microns_per_pixel=microns)
+        drawn = {n: getattr(model.config, n) or getattr(trained, n) for n in _OF_REGIONS}
+        model.config = model.config.replace(image_microns_per_pixel=microns, **drawn)
         if source and not source.startswith("tfds:") and not Path(source).exists():
             if by or split not in ("", "valid"):
                 raise UserError(f"The run's data is no longer at {source}. Give it as --data.")

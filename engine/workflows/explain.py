@@ -17,10 +17,8 @@ from engine.models import introspection
 from engine.progress import Progress, quiet
 from engine.reports import pages
 from engine.reports.pictures import embedded, mosaic, tinted
-from engine.reports.slide_maps import ScoredSlide
 from engine.workflows.predict import NO_VERDICT, Blend, Model
 
-_TILES_SHOWN = 12
 _RULES = {
     **dict.fromkeys(("mean", "auto"), "The image's score is the mean of its tiles'."),
     "top": "The image's score is the mean of its most suspicious tiles'.",
@@ -46,7 +44,7 @@ def explain(
     if evidence_for and folded(evidence_for) not in places:
         raise UserError(f"--evidence_for must be one of {some(model.classes, 20)}.")
     target = places.get(folded(evidence_for))
-    inputs: Pictures = model.inputs(image).as_pictures("explain")
+    inputs: Pictures = model.inputs(image).explainable()
     found = files.locations(inputs.find())
     if len(found) != 1:
         raise UserError(f"`explain` takes one image, and {image} holds {len(found):,}.")
@@ -58,7 +56,8 @@ def explain(
             judge = Judge(model.scorer, model.decision, progress, maps)
             scored, probabilities, _ = inputs.score_tiles(found[0], judge)
             rule = NO_VERDICT if np.isnan(probabilities[0]) else _RULES[inputs.verdict]
-            content = _tiled(model, scored, rule, layer)
+            content, tile = scored.page(rule)
+            content["feature_maps"] = _look_inside(model, *tile, layer)[1] if tile else {}
     except decode.Unreadable as problem:
         raise UserError(f"{image}: {problem}.") from None
     table = model.decision.table(pd.DataFrame({"id": [found[0].id]}), probabilities[None])
@@ -95,27 +94,6 @@ def _whole(
         "It shows where the model looked, not where disease ends.",
         "tiles": {},
         "feature_maps": maps,
-    }
-
-
-def _tiled(model: Model, scored: ScoredSlide, rule: str, layer: str) -> dict[str, Any]:
-    slide, name = scored.slide, model.classes[scored.shown]
-    top = scored.table().nlargest(_TILES_SHOWN, f"p_{name}")
-    tiles = [slide.read_block(slide.cells[[position]])[0] for position in top.index]
-    cards = [
-        pages.Card(f"x {x:,}, y {y:,}", f"p({name}) = {p:.3f}", embedded(tile))
-        for x, y, p, tile in zip(top["x"], top["y"], top[f"p_{name}"], tiles, strict=True)
-    ]
-    called = int((scored.decision.choose(scored.probabilities) == scored.shown).sum())
-    return {
-        "summary": f"{called:,} of {len(slide.cells):,} tiles with tissue are of class {name}. "
-        + rule,
-        "picture": embedded(slide.thumbnail, 1200),
-        "heat": embedded(scored.heat_map(), 1200),
-        "heat_title": f"Probability of class {name}, by tile",
-        "heat_note": "From 0 (blue) to 1 (red). Background is not scored.",
-        "tiles": {"The highest-scoring tiles; the feature maps are of the first": cards},
-        "feature_maps": _look_inside(model, tiles[0], scored.shown, layer)[1],
     }
 
 

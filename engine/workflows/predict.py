@@ -100,6 +100,7 @@ class Model:
             "cache_dir": "",
             "precision": "float32" if trained.precision == "float32" else "auto",
             "image_microns_per_pixel": 0,  # new images may come from another scanner
+            **dict.fromkeys(("annotations", "unannotated"), ""),  # and have other regions
             "verdict": stored.verdict,
         }
         if changes.keys() & _LABELS:  # other data may keep its labels elsewhere

@@ -30,7 +30,7 @@ from engine.runs.folder import Run
 from engine.runs.formats import FORMAT
 from engine.runs.history import EpochLog
 from engine.runs.origins import Start
-from engine.training import cluster, devices, initial_weights, scoring, sizes
+from engine.training import cluster, devices, frozen, initial_weights, scoring, sizes
 from engine.training.dispatch import Alone
 from engine.training.loop import Loop
 from engine.training.step import Learning, State, Step
@@ -116,8 +116,9 @@ class PlannedRun:
         self.config, self.path = config, Path(config.workdir)
         self.inputs, builder = assembly.inputs(config, data.features), recipes.builder(config)
         hooks = recipes.hooks(config)
-        ancestors = [config.pretrained] if config.pretrained else []
-        if ancestors and folder.can_be_parent(parent := Path(config.pretrained)):
+        source = config.pretrained or config.encoder
+        ancestors = [source] if source else []
+        if ancestors and folder.can_be_parent(parent := Path(source)):
             ancestors = [os.path.abspath(parent), *folder.read(parent).ancestors]
         self.described = Run(
             path=self.path,
@@ -135,7 +136,9 @@ class PlannedRun:
             hooks=hooks.digests(),
             origin=dataclasses.asdict(published) if published else None,
         )
-        model = assembly.classifier(config, self.inputs, self.described.targets, builder, published)
+        model = assembly.classifier(
+            config, self.inputs, self.described.targets, builder, published, data.store.shape
+        )
         self.step, self._log = (
             Step(model, config.part(Learning), hooks),
             EpochLog(self.path, config.report),
@@ -158,8 +161,8 @@ class PlannedRun:
             rows = pd.util.hash_pandas_object(holdout.examples[["digest", "label", "split"]])
             cluster.require_same(xxhash.xxh3_64_intdigest(rows.to_numpy()), "data")
         with self.claimed(), _naming_memory(config):
-            trainee = self.trainee(state)
-            progress(Note(self._summary(trainee)))
+            trainee = self.trainee(state, progress)
+            progress(Note(self._summary(trainee, state)))
             self._mention_hungry_gpus(trainee, progress)
             profile = path / "tensorboard" if config.profile else None
             (probabilities,) = Loop(Alone(trainee), progress, stopwatch, profile).run()
@@ -167,7 +170,7 @@ class PlannedRun:
                 self.finish(trainee.record, probabilities, stopwatch.seconds, progress)
             cluster.gather(0)
 
-    def trainee(self, state: State) -> Trainee:
+    def trainee(self, state: State, progress: Progress = quiet) -> Trainee:
         config, holdout, model, path = self.config, self.holdout, self.step.model, self.path
         sharding = devices.by_lane(config.batch_size, 1 if model.preprocessing.tiny else None)
         feed = feeds.StreamFeed if config.feed == "stream" else feeds.ResidentFeed
@@ -178,7 +181,11 @@ class PlannedRun:
         valid = feed(holdout.data.store, holdout.weighted(holdout.valid), held_out, sharding)
         saved = checkpoints.restore(path / "checkpoints", state) or (state,)
         timetable = config.part(Timetable)
-        return Trainee(path.name, self.step, timetable, train, valid, self.judge, self.save, *saved)
+        own = Trainee(path.name, self.step, timetable, train, valid, self.judge, self.save, *saved)
+        content = xxhash.xxh3_64_hexdigest(
+            holdout.data.index[["digest", "first"]].to_numpy("u8").tobytes()
+        )
+        return frozen.on_features(own, config.cache_dir, content, progress)
 
     def save(self, state: State, best: Any, record: Record) -> None:
         if record.finished:
@@ -233,9 +240,9 @@ class PlannedRun:
             return weights.read(earlier.path), "" if same_classes else output
         return self.config.part(Start).weights(self.published), output
 
-    def _summary(self, trainee: Trainee) -> str:
+    def _summary(self, trainee: Trainee, state: State) -> str:
         config, holdout, mesh = self.config, self.holdout, trainee.training.sharding.mesh
-        count = sum(leaf.size for leaf in jax.tree.leaves(trainee.state.variables["params"]))
+        count = sum(leaf.size for leaf in jax.tree.leaves(state.variables["params"]))
         name = "your model" if self.described.own_model else config.model
         return (
             f"Training {name} ({count:,} weights) on {len(holdout.train.examples):,} examples, "
@@ -251,7 +258,9 @@ class PlannedRun:
             progress(Note(advice))
 
     def judge(self, probabilities: np.ndarray) -> dict[str, Any]:
-        by_example = self.holdout.by_example(probabilities, self.holdout.rules[0])
+        by_example = self.holdout.by_example(
+            self.inputs.combined(probabilities, self.holdout), self.holdout.rules[0]
+        )
         pairs = self.holdout.decision.pairs(self.holdout.valid.labels, by_example)
         return metrics.means([metrics.quick(*pair) for pair in pairs], ["loss", "accuracy", "auc"])
 
@@ -261,7 +270,7 @@ class PlannedRun:
         config, holdout, path = self.config, self.holdout, self.path
         self._log.write(record)
         run = folder.read(path)
-        by_rule = holdout.scored(by_input, run.inherited())
+        by_rule = holdout.scored(self.inputs.combined(by_input, holdout), run.inherited())
         rule, decision = holdout.settled([by_rule])
         scored = by_rule[rule].calibrated(decision)
         scores = scored.scores() | {"choices": holdout.choices, "verdict": rule}

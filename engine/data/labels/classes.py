@@ -63,6 +63,13 @@ def speak_of_disease(names: Sequence[str]) -> bool:
     return any(_level(_words(name)) not in (0, -1) for name in names)
 
 
+def healthy(names: Iterable[str]) -> list[str]:
+    """Those that say that there is no disease."""
+    named = [name for name in names if name]
+    positive = positive_of(named, "")
+    return [n for n in named if n != positive and (positive or _sickness(_words(n), set()) == -2)]
+
+
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 

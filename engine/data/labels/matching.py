@@ -12,7 +12,7 @@ from engine.data.labels import names
 ABSENT, AMBIGUOUS = -1, -2
 _EXTENSIONS = {
     *("tif", "tiff", "jpg", "jpeg", "jp2", "png", "bmp", "gif", "webp", "pgm", "ppm"),
-    *("svs", "ndpi", "mrxs", "scn", "dcm", "dicom", "dic", "ima"),
+    *("svs", "ndpi", "mrxs", "scn", "h5", "dcm", "dicom", "dic", "ima"),
 }
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import errno
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import cv2
 import numpy as np
 import xxhash
 
+from engine import parallel
 from engine.data import files
 from engine.data.files import Location
 from engine.data.pixels import arrays, copies, formats
@@ -58,6 +60,10 @@ class Decoded(NamedTuple):
     sizes: np.ndarray  # int32 [N, 2], height and width in the file
     patients: np.ndarray  # uint64 [N], as in `Picture`
     problems: dict[int, Unreadable]
+
+    @property
+    def usable(self) -> np.ndarray:
+        return np.delete(self.pixels, list(self.problems), 0) if self.problems else self.pixels
 
 
 def read_stored(location: Location) -> bytes | np.ndarray:
@@ -165,6 +171,11 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
             problems[row] = problem.with_traceback(None)  # which would keep the image alive
     digests = digests_of(pixels)
     return Decoded(pixels, digests, fingerprints, levels, lossy, sizes, patients, problems)
+
+
+def in_parallel(found: Sequence[Location], form: PixelFormat) -> Iterator[Decoded]:
+    spread = parallel.in_processes if needs_processes(found) else parallel.in_threads
+    return spread(functools.partial(decode, form=form), parallel.chunks(found, form.chunk))
 
 
 def needs_processes(found: Sequence[Location]) -> bool:

@@ -97,6 +97,18 @@ def open_pyramid(location: Location, cache_dir: str, window: str = "") -> Pyrami
     return replace(_from_image(whole.pixels, microns), patient=whole.patient)
 
 
+def is_slide(location: Location, size: int, cache: str) -> bool:
+    """Whether it has a slide's format, or is a TIFF from a microscope that is many tiles large."""
+    if location.id.lower().endswith(decode.SLIDE_SUFFIXES):
+        return True
+    with contextlib.suppress(Unreadable), _opened(location, cache) as (_, tiff, microns):
+        if page := tiff and tiff.pages.first:
+            return (
+                bool(microns or page.is_tiled) and min(page.imagelength, page.imagewidth) > 2 * size
+            )
+    return False
+
+
 def stated_resolution(location: Location, cache_dir: str) -> float:
     """Microns per pixel by the file's header alone, or 0."""
     with _opened(location, cache_dir) as (_, _, microns):

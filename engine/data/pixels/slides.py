@@ -126,6 +126,21 @@ class Slide:
         """int [T, 2]: the row and column of each tile's cell, in the order of `tiles`."""
         return np.concatenate(self._blocks)
 
+    @functools.cached_property
+    def boxes(self) -> np.ndarray:
+        """int [T, 4]: the left, top, right and bottom of each tile's cell."""
+        places = self.cells[:, ::-1]
+        edges = np.rint(np.hstack([places, places + 1]) * self.tile_side).astype(int)
+        return np.minimum(edges, (self.width, self.height) * 2)
+
+    @property
+    def corners(self) -> np.ndarray:
+        """int [T, 2]: the left and top of each whole tile."""
+        return self.boxes[:, :2] - round(self._margin * self.tile_side / self._stride)
+
+    def tile(self, position: int) -> np.ndarray:
+        return self.read_block(self.cells[[position]])[0]
+
     def tiles(self) -> Iterator[np.ndarray]:
         """uint8 [n, H, W, C] at a time, read ahead of the caller."""
         # Overlapping tiles outweigh their region many times, so only a few are cut ahead.

@@ -1,7 +1,6 @@
 """What one pass over a data set's files learns about each, while it writes their inputs."""
 
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -32,10 +31,15 @@ def of_images(
 
 def _of_chunk(form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Any]) -> Survey:
     start, found = job
-    batch = decode.decode(found, form, provisional=True)
+    return of_decoded(decode.decode(found, form, provisional=True), pixels, start)
+
+
+def of_decoded(batch: decode.Decoded, pixels: Path | None, start: int) -> Survey:
+    """Its pixels go to the rows from `start` of that file."""
+    count = len(batch.pixels)
     if pixels:
         with pixels.open("r+b") as cached:
-            offset = cached.seek(start * math.prod(form.shape))
+            offset = cached.seek(start * batch.pixels[0].size)
             cached.write(batch.pixels.data)
             # Starts writing to the disk now, so that the closing fsync finds little to do.
             host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
@@ -43,8 +47,8 @@ def _of_chunk(form: decode.PixelFormat, pixels: Path | None, job: tuple[int, Any
     survey |= {"height": batch.sizes[:, 0], "width": batch.sizes[:, 1], "lossy": batch.lossy}
     survey |= {"brightest": batch.brightest, "thumbnail": copies.thumbnails(batch.pixels)}
     survey |= {"patient_hash": batch.patients}
-    problems = np.array([str(batch.problems.get(row, "")) for row in range(len(found))], object)
-    return survey | {"count": np.ones(len(found), int), "problem": problems}
+    problems = np.array([str(batch.problems.get(row, "")) for row in range(count)], object)
+    return survey | {"count": np.ones(count, int), "problem": problems}
 
 
 def of_slides(found: list[Location], tiling: slides.Tiling, pixels: Path) -> Iterator[Survey]:

@@ -13,7 +13,7 @@ from engine.data.labels.columns import Reading
 from engine.data.labels.folders import Layout
 from engine.data.labels.linking import Linker
 from engine.data.labels.metadata import CANDIDATES, describing, no_match
-from engine.data.sources import extras, hdf5, npy, shards, tabular
+from engine.data.sources import extras, feature_files, hdf5, npy, shards, tabular
 from engine.errors import UserError
 
 _OUTSIDE = r"/|\.\./"
@@ -35,6 +35,8 @@ class Source:
     cache_dir: str = ""
     download: bool = False
     reading: Reading = field(default_factory=Reading)
+    bags: bool = False
+    encoder: str = ""
 
     @property
     def path(self) -> Path:
@@ -99,6 +101,11 @@ class Source:
             return shards.find(self.data, self.cache_dir, self.download), None, []
         path, found = self.path, self.listing()
         images, others = files.images_in(found), files.locations(files.named(found, CANDIDATES))
+        features = (
+            files.named(found, feature_files.NAMES).reset_index(drop=True) if self.bags else ()
+        )
+        if len(features) and (images.empty or not self.encoder):
+            images = pd.DataFrame(features)
         if path.suffix.lower() in tables.SUFFIXES:
             table = tables.read(files.of_file(path, path.name))
             images = _with_outside_files(images, table, path.parent.absolute())
