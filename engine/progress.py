@@ -26,6 +26,7 @@ class Advance:
 class EpochEnded:
     row: dict[str, Any]  # as in history.csv
     epochs: int
+    run: str = ""  # its name, in a sweep
 
 
 Event = Note | Advance | EpochEnded

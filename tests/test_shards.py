@@ -12,6 +12,7 @@ import engine
 from engine import UserError, assembly, recipes
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
+from engine.data.pixels import cache
 from engine.data.sources import shards
 from engine.progress import quiet
 from engine.training import devices
@@ -54,12 +55,16 @@ def test_shards_give_the_examples_of_the_loose_files(packed):
     assert loose[["label", "split", "digest"]].equals(output[["label", "split", "digest"]])
 
 
-@pytest.mark.parametrize("source", [0, 1], ids=["loose", "shards"])
-def test_the_stream_gives_the_resident_feeds_batches_and_each_example_once(packed, source):
+@pytest.mark.parametrize(("source", "cached"), [(0, False), (1, False), (0, True)])
+def test_the_stream_gives_the_resident_feeds_batches_and_each_example_once(
+    packed, source, cached, monkeypatch
+):
+    if cached:
+        monkeypatch.setattr(feeds.shards, "tensorflow", None)
     rows, lanes = np.arange(59), Lanes(59, 4, feeds.SHARD_RUN if source else 1)
     examples, sharding = Batch(rows, rows, np.ones(59)), devices.by_lane(4, 3)
     resident = feeds.ResidentFeed(survey(packed[source]).store, examples, lanes, sharding)
-    stream = feeds.StreamFeed(survey(packed[source], False).store, examples, lanes, sharding)
+    stream = feeds.StreamFeed(survey(packed[source], cached).store, examples, lanes, sharding)
     wanted = jax.device_get(list(resident.batches(3, 1)))
     for first in (0, 11):
         np.testing.assert_equal(jax.device_get(list(stream.batches(3, 1, first))), wanted[first:])
@@ -79,9 +84,11 @@ def test_a_damaged_description_of_shards_is_named(packed, tmp_path, cli, name):
 def test_auto_streams_what_does_not_fit_and_says_so(packed, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "free_bytes", lambda: 10**8)
     events = []
-    _, config = train.load_data(tiny(packed[1], tmp_path, image_size=1024), events.append, None)
-    assert config.feed == "stream"
+    data, config = train.load_data(tiny(packed[1], tmp_path, image_size=1024), events.append, None)
+    assert (config.feed, data.store.decodes) == ("stream", False)
     assert "Using the stream feed" in events[-1].text
+    monkeypatch.setattr(cache.Slot, "has_room", lambda *_: False)
+    assert train.load_data(tiny(packed[1], tmp_path), quiet, None)[0].store.decodes
 
 
 @pytest.mark.parametrize("kept", [0, 0.5])

@@ -1,9 +1,11 @@
 """patchjet's side of the measurements that no command makes. `manifest` is --data, or a run."""
 
 import functools
+import math
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -130,13 +132,32 @@ def index(job: Job) -> Result:
     return {RATE: len(_surveyed(job, True).index) / (time.perf_counter() - started)}
 
 
-def load_only(job: Job) -> Result:
+def _cache_file() -> Path:
+    """The largest file of decoded pixels, which is first dropped from memory."""
+    path = max(host.cache_folder("", "pixels").glob("*/pixels"), key=os.path.getsize)
+    with path.open("rb") as file:
+        host.advise(file.fileno(), "DONTNEED", 0, 0)
+    return path
+
+
+def read_cache(job: Job) -> Result:
+    """The floor of streaming from the cache: its file, read from the disk in order."""
+    path, block, started = _cache_file(), bytearray(2**25), time.perf_counter()
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(block):
+            pass
+    return {RATE: path.stat().st_size / math.prod(job.shape) / (time.perf_counter() - started)}
+
+
+def load_only(job: Job, cached: bool = False) -> Result:
     """The stream feed with no model behind it."""
-    data, sharding = _surveyed(job, False), devices.by_lane(job.batch_size)
+    data, sharding = _surveyed(job, cached), devices.by_lane(job.batch_size)
     rows = data.index["first"].to_numpy()
-    lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN)
+    lanes = Lanes(len(rows), job.batch_size, feeds.SHARD_RUN if files.neighbours(data.index) else 1)
     feed = feeds.StreamFeed(data.store, Batch(rows, 0 * rows, np.ones(len(rows))), lanes, sharding)
     for epoch in range(job.epochs):
+        if cached:
+            _cache_file()
         started = time.perf_counter()
         for batch in feed.batches(0, epoch):
             batch.inputs.block_until_ready()
@@ -208,6 +229,8 @@ if __name__ == "__main__":
         step=lambda job: step_rate(*_steps(job, "auto")),
         step_on_one_device=lambda job: step_rate(*_steps(job, "auto", 1)),
         load=load_only,
+        load_cached=functools.partial(load_only, cached=True),
+        read_cache=read_cache,
         resident=lambda job: _watched(job, "resident", whole=False),
         stream=lambda job: _watched(job, "stream", whole=False),
         stream_epochs=lambda job: _watched(job, "stream", whole=True),

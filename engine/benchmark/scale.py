@@ -51,6 +51,10 @@ def full_size(bench: Bench) -> None:
     results = bench.measure(feeds)
     bench.row("cnn7_bn by feed", RATE, results)
     bench.row("warm start", "first_step_seconds", results)
+    tasks = {"patchjet": "load_cached", "floor": "read_cache"}
+    jobs = {name: Job(task, data.path, batch_size=512, epochs=1) for name, task in tasks.items()}
+    results = bench.measure({name: functools.partial(bench.job, job) for name, job in jobs.items()})
+    bench.row("stream from the cache, beside reading its file", RATE, results)
     epochs = bench.job(Job("stream_epochs", data.path, "dense1", batch_size=256, epochs=3))
     bench.row("streaming from the first to the third epoch", "growth_gb", {"patchjet": epochs})
     shutil.rmtree(data.path)

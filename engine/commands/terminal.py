@@ -19,11 +19,13 @@ class Terminal:
         match event:
             case Note(text):
                 self.say(text)
-            case EpochEnded(row, epochs):
+            case EpochEnded(row, epochs, run):
                 self.say(
                     f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}  loss {row['loss']:.4f}  "
                     f"valid loss {row['valid_loss']:.4f}  accuracy {row['valid_accuracy']:.4f}  "
                     f"AUC {figure(row['valid_auc'])}  {row['images_per_second']:,.0f} images/s"
+                    + f"  {run}"
+                    * bool(run)
                 )
             case Advance():
                 self._advance(event)

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 
+from engine import host
 from engine.data import files
 from engine.data.pixels import decode
 from engine.errors import PatchjetError, UserError
@@ -20,6 +21,7 @@ _UNWANTED = memoryview(bytearray(2**18))  # takes the bytes between two rows, an
 class Store(Protocol):
     shape: tuple[int, ...]  # of one input
     dtype: type
+    decodes: bool  # whether reading is heavy work, which a tf.data pipeline then does
 
     def read(self, rows: np.ndarray, out: np.ndarray) -> None:
         """Fill out[i] with input rows[i]. Threads may call this at once."""
@@ -32,6 +34,8 @@ def read(store: Store, rows: np.ndarray) -> np.ndarray:
 
 
 class InMemory:
+    decodes = False
+
     def __init__(self, values: np.ndarray) -> None:
         self.values, self.shape, self.dtype = values, values.shape[1:], values.dtype.type
 
@@ -43,6 +47,7 @@ class Cached:
     """Read rather than mapped: mapped pages would count against the process a second time."""
 
     dtype: type = np.uint8
+    decodes = False
 
     def __init__(self, path: Path, shape: tuple[int, ...]) -> None:
         self.shape = shape
@@ -58,16 +63,23 @@ class Cached:
         at_once = max(1, min(_MOST_BUFFERS // 2, 2**28 // size))
         begins = (gaps < 0) | (gaps > len(_UNWANTED)) | (np.arange(len(rows)) % at_once == 0)
         gaps[begins], starts = 0, np.flatnonzero(begins).tolist()
-        for start, stop in itertools.pairwise([*starts, len(rows)]):
-            pairs = zip(gaps[start:stop].tolist(), out[start:stop], strict=True)
-            buffers = [buffer for gap, row in pairs for buffer in (_UNWANTED[:gap], row.data)]
-            first, last = int(rows[start]) * size, int(rows[stop - 1]) * size
-            if first + os.preadv(self._file.fileno(), buffers, first) < last + size:
+        file, places = self._file.fileno(), (rows.astype(np.int64) * size).tolist()
+        runs = list(itertools.pairwise([*starts, len(rows)]))
+        for start, stop in runs[1:]:  # asked for together, scattered rows keep the disk busy
+            host.advise(file, "WILLNEED", places[start], places[stop - 1] - places[start] + size)
+        for start, stop in runs:
+            first, last, buffers = places[start], places[stop - 1], [out[start].data]
+            for gap, row in zip(
+                gaps[start + 1 : stop].tolist(), out[start + 1 : stop], strict=True
+            ):
+                buffers += _UNWANTED[:gap], row.data
+            if first + os.preadv(file, buffers, first) < last + size:
                 raise PatchjetError(f"{self._file.name} was cut short. Run the command again.")
 
 
 class Encoded:
     dtype: type = np.uint8
+    decodes = True
 
     def __init__(self, index: pd.DataFrame, form: decode.PixelFormat) -> None:
         self.shape: tuple[int, ...] = form.shape

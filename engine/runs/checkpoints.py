@@ -7,6 +7,7 @@ early stopping, `best`. Orbax renames the folder into place when it is whole, so
 import contextlib
 import dataclasses
 import shutil
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ import orbax.checkpoint as ocp
 from engine.errors import PatchjetError, UserError
 from engine.models.classifier import Variables
 
+_ONE_AT_A_TIME = threading.Lock()  # Orbax numbers its operations with a global counter
 State = Any  # a named tuple of arrays, with the weights as `variables`
 
 
@@ -130,5 +132,6 @@ def _checkpointer() -> Iterator[ocp.Checkpointer]:
     handler = ocp.CompositeCheckpointHandler(
         handler_registry=registry, composite_options=ocp.CompositeOptions(alone)
     )
-    with contextlib.closing(ocp.Checkpointer(handler, multiprocessing_options=alone)) as opened:
+    checkpointer = ocp.Checkpointer(handler, multiprocessing_options=alone)
+    with _ONE_AT_A_TIME, contextlib.closing(checkpointer) as opened:
         yield opened

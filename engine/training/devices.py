@@ -66,9 +66,11 @@ def mention_idle_gpu(progress: Progress) -> None:
         progress(Note(f"This machine has a GPU, but JAX is using the CPU. {remedy}"))
 
 
-def by_lane(batch_size: int, most_devices: int | None = None) -> NamedSharding:
+def by_lane(
+    batch_size: int, most_devices: int | None = None, among: Sequence[Any] = ()
+) -> NamedSharding:
     """Splits the first axis over all devices, unless there are more of them than lanes."""
-    devices = jax.devices()
+    devices = among or jax.devices()
     if jax.process_count() == 1:
         devices = devices[:most_devices][:batch_size]
     return split_over(devices)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax
 import numpy as np
 import xxhash
@@ -47,10 +48,13 @@ def on_features(trainee: Trainee, cache_dir: str, data: str, progress: Progress)
     cache = host.cache_folder(cache_dir, "features")
     feeds = (trainee.training, trainee.validation)
     both = np.unique(np.concatenate([feed.examples.inputs for feed in feeds]))
-    by_view = [
-        _features(scorer, feeds[1].store, rows, view, cache / f"{key.hexdigest()}-{view}", progress)
-        for view, rows in enumerate([both, *[feeds[1].examples.inputs] * (views - 1)])
-    ]
+    with filelock.FileLock(cache / f"{key.hexdigest()}.lock"):
+        by_view = [
+            _features(
+                scorer, feeds[1].store, rows, view, cache / f"{key.hexdigest()}-{view}", progress
+            )
+            for view, rows in enumerate([both, *[feeds[1].examples.inputs] * (views - 1)])
+        ]
     store = stores.InMemory(np.stack([np.resize(f, by_view[0].shape) for f in by_view], 1))
     head = model.head_alone(store.shape)
 

@@ -36,6 +36,7 @@ class Loop:
     progress: Progress
     stopwatch: Stopwatch
     profile: Path | None = None  # the folder for a trace of a few steps
+    stop: StopRequest | None = None  # that the caller has entered
 
     def run(self) -> list[np.ndarray]:
         """Each trainee's validation probabilities, under the weights that it keeps."""
@@ -50,7 +51,8 @@ class Loop:
         self._state = self.group.placed([trainee.state for trainee in self._all])
         self._get_ready()
         self._chunk, latest = 1, None
-        with StopRequest() as self._stop, self._writer():
+        listening = contextlib.nullcontext(self.stop) if self.stop else StopRequest()
+        with listening as self._stop, self._writer():
             while not self._record.finished:
                 epoch = len(self._record.history) + 1
                 self._train_epoch(epoch)

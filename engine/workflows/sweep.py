@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from engine.data.dataset import Dataset
 from engine.errors import UserError
 from engine.evaluation import summary
 from engine.evaluation.scored import THRESHOLD, Scored, cautions
-from engine.progress import Advance, Event, Note, Progress, Stopwatch, quiet
+from engine.progress import Advance, EpochEnded, Event, Note, Progress, Stopwatch, quiet
 from engine.reports import documents
 from engine.runs import ensemble, formats, outputs
 from engine.runs.ensemble import Ensemble
 from engine.runs.folder import begun, read
-from engine.training import devices, dispatch
+from engine.training import devices, dispatch, sharing
 from engine.training.loop import Loop
 from engine.workflows.train import PlannedRun, load_data
 
@@ -70,7 +71,7 @@ def _configured(
 def _train_all(
     configs: list[Config], points: list[dict[str, Any]], progress: Progress
 ) -> list[PlannedRun]:
-    """Runs share decoded data here, and compiled steps through their equal steps."""
+    """Runs share decoded data here, and equal steps share their compiled programs."""
     said: set[Event] = set()
 
     def once(event: Event) -> None:
@@ -114,10 +115,24 @@ def _each_finished(planned: list[PlannedRun], progress: Progress) -> Iterator[ob
             for trainee, own in zip(group.trainees, scores, strict=True):
                 by_trainee[trainee].finish(trainee.record, own, trainee.record.seconds, progress)
                 yield trainee
-    for plan in (plan for plan in planned if plan not in tables):
-        progress(Note(f"Run {plan.path.name}"))
-        plan.run(progress, Stopwatch())
-        yield plan
+    others = [plan for plan in planned if plan not in tables]
+    waiting, speaking = [plan for plan in others if not plan.described.metrics], threading.Lock()
+    for plan in others:
+        if plan not in waiting:
+            plan.run(progress, Stopwatch())  # only checks that it is this run
+            yield plan
+
+    def train(plan: PlannedRun, share: sharing.Share) -> None:
+        def named(event: Event) -> None:
+            with speaking:
+                if isinstance(event, EpochEnded):
+                    progress(dataclasses.replace(event, run=plan.path.name))
+                elif isinstance(event, Note):
+                    progress(event)
+
+        plan.run(named, Stopwatch(), share)
+
+    yield from sharing.side_by_side(waiting, train)
 
 
 def _summarise(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,11 @@ from engine.runs.origins import Start
 from engine.training import cluster, devices, frozen, initial_weights, scoring, sizes
 from engine.training.dispatch import Alone
 from engine.training.loop import Loop
+from engine.training.sharing import Share
 from engine.training.step import Learning, State, Step
 from engine.training.trainee import Timetable, Trainee
 
+_LEAST_ROOM = 10**8  # bytes
 _BY_PROCESS = ("process_id", "coordinator", "config", "data", "cache_dir", "download", "report")
 
 
@@ -78,18 +80,19 @@ def train(
 
 def load_data(config: Config, progress: Progress, like: Run | None) -> tuple[Dataset, Config]:
     """The data as `like` read it, and the settings with the feed and the scales that suit it."""
+    cached = assembly.pictures(config).slot()
     if config.feed != "stream" and jax.process_count() == 1:  # else each needs only a part
-        assembly.pictures(config).slot().read_ahead()
+        cached.read_ahead()
     (found, inputs), free = assembly.find(config, like), devices.free_bytes()
 
     def fits(size: int) -> bool:
         if config.feed != "auto":
             return config.feed == "resident"
-        return bool(cluster.gather(size <= max(free, 10**8)).all())
+        return bool(cluster.gather(size <= max(free, _LEAST_ROOM)).all())
 
-    keep = fits(inputs.least_bytes(found))
+    keep = bool(cluster.gather(cached.has_room(inputs.least_bytes(found))).all())
     data, fitted = assembly.load(config, found, keep, progress, fit=not like)
-    feed = "resident" if keep and fits(data.bytes) else "stream"  # tiles are only counted now
+    feed = "resident" if fits(data.bytes) else "stream"  # tiles are only counted now
     if config.feed == "auto" and inputs.least_bytes(found):
         needs = f"{data.bytes / 1e9:.2f} GB, and {max(free, 0) / 1e9:.1f} GB is free"
         progress(Note(f"Using the {feed} feed: the images take {needs}."))
@@ -113,6 +116,7 @@ class PlannedRun:
         config = config.replace(**{name: getattr(config, name) or suited[name] for name in suited})
         if config.data and not config.data.startswith("tfds:"):
             config = config.replace(data=os.path.abspath(os.path.expanduser(config.data)))
+        self._room = devices.free_bytes()
         self.config, self.path = config, Path(config.workdir)
         self.inputs, builder = assembly.inputs(config, data.features), recipes.builder(config)
         hooks = recipes.hooks(config)
@@ -146,7 +150,7 @@ class PlannedRun:
         neighbours = feeds.SHARD_RUN if files.neighbours(holdout.examples) else 1
         self.lanes = Lanes(len(holdout.train.rows), config.batch_size, neighbours)
 
-    def run(self, progress: Progress, stopwatch: Stopwatch) -> None:
+    def run(self, progress: Progress, stopwatch: Stopwatch, share: Share | None = None) -> None:
         config, holdout, path = self.config, self.holdout, self.path
         if cluster.gather((path / "metrics.json").exists()).all():
             self._begin()
@@ -161,19 +165,27 @@ class PlannedRun:
             rows = pd.util.hash_pandas_object(holdout.examples[["digest", "label", "split"]])
             cluster.require_same(xxhash.xxh3_64_intdigest(rows.to_numpy()), "data")
         with self.claimed(), _naming_memory(config):
-            trainee = self.trainee(state, progress)
+            trainee = self.trainee(state, progress, share.devices if share else ())
             progress(Note(self._summary(trainee, state)))
             self._mention_hungry_gpus(trainee, progress)
             profile = path / "tensorboard" if config.profile else None
-            (probabilities,) = Loop(Alone(trainee), progress, stopwatch, profile).run()
+            (probabilities,) = Loop(
+                Alone(trainee), progress, stopwatch, profile, share and share.stop
+            ).run()
             if cluster.is_leader():
                 self.finish(trainee.record, probabilities, stopwatch.seconds, progress)
             cluster.gather(0)
 
-    def trainee(self, state: State, progress: Progress = quiet) -> Trainee:
+    def trainee(
+        self, state: State, progress: Progress = quiet, among: Sequence[Any] = ()
+    ) -> Trainee:
         config, holdout, model, path = self.config, self.holdout, self.step.model, self.path
-        sharding = devices.by_lane(config.batch_size, 1 if model.preprocessing.tiny else None)
-        feed = feeds.StreamFeed if config.feed == "stream" else feeds.ResidentFeed
+        sharding = devices.by_lane(
+            config.batch_size, 1 if model.preprocessing.tiny else None, among
+        )
+        part = (len(among) or jax.device_count()) / jax.device_count()
+        crowded = part < 1 and holdout.data.bytes > max(part * self._room, _LEAST_ROOM)
+        feed = feeds.StreamFeed if config.feed == "stream" or crowded else feeds.ResidentFeed
         held_out = Lanes(len(holdout.valid.rows), scoring.batch_size(model, sharding))
         in_groups = "batch_stats" in state.variables and not self.described.own_model
         lanes = self.lanes.in_groups(config.norm_group if in_groups else 0, config.seed)

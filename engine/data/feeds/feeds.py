@@ -1,4 +1,4 @@
-"""Batches on devices: resident there, or streamed through tf.data. Both give the same batches."""
+"""Batches on devices: resident there, or streamed to them. Both give the same batches."""
 
 import abc
 import functools
@@ -47,6 +47,12 @@ def place(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """An array that every process has, of which each sends only its own devices' part."""
     with jax.transfer_guard("allow"):  # JAX counts only `device_put` as asked for
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % 64)
 
 
 @dataclass(eq=False)
@@ -132,13 +138,10 @@ class ResidentFeed(Feed):
 
     def _load(self, rows: np.ndarray) -> np.ndarray:
         """Of [devices, places, cells], read in the store's order however they were dealt."""
-        # On a CPU, JAX adopts a buffer without a copy if it is aligned to 64 bytes.
         dtype = np.dtype(self.store.dtype)
         size = math.prod(self.store.shape) * dtype.itemsize
         used = rows[0].size * size
-        stride = used + -used % 64
-        memory = np.empty(len(rows) * stride + 64, np.uint8)
-        aligned = memory[-memory.ctypes.data % 64 :][: len(rows) * stride].reshape(len(rows), -1)
+        aligned = _aligned((len(rows), used + -used % 64), np.uint8)
         parts = aligned[:, :used].view(dtype).reshape(*rows.shape, *self.store.shape)
 
         def load(some: np.ndarray) -> None:
@@ -153,7 +156,8 @@ class ResidentFeed(Feed):
 
 class StreamFeed(Feed):
     def wait(self) -> None:
-        shards.tensorflow()
+        if self.store.decodes:
+            shards.tensorflow()
 
     @property
     def depth(self) -> int:
@@ -165,12 +169,14 @@ class StreamFeed(Feed):
         steps = np.pad(left, (0, -len(left) % SHARD_RUN), "edge").reshape(-1, SHARD_RUN)
         shuffled = Batch(*(column[np.arange(len(order))[:, None], order] for column in self._table))
         in_turn = place(Lanes(len(order) * SHARD_RUN, len(order)).order(None, 0), self.sharding)
+        local = np.concatenate(list(self._by_local_device(shuffled.inputs).values()))
+        load = self._decode if self.store.decodes else self._read
         blocks = (
             Batch(
                 jax.make_array_from_process_local_data(self.sharding, pixels),
                 *(place(column[:, block], self.sharding) for column in shuffled[1:]),
             )
-            for block, pixels in zip(steps, self._decode(shuffled.inputs, steps), strict=True)
+            for block, pixels in zip(steps, load(local[:, steps].swapaxes(0, 1)), strict=True)
         )
         # In pairs, so that the transfer of the next block starts before this one is used.
         ahead = itertools.pairwise(itertools.chain(blocks, [None]))
@@ -178,12 +184,24 @@ class StreamFeed(Feed):
             stop = min(first + SHARD_RUN, self.lanes.steps)
             yield Stretch(cast(Batch, block), in_turn, first, max(first, start), stop)
 
-    def _decode(self, rows: np.ndarray, steps: np.ndarray) -> Iterator[np.ndarray]:
-        """[this process's lanes, SHARD_RUN, ...] for each block of steps, from tf.data."""
-        tf, shape = shards.tensorflow(), self.store.shape
-        local = np.concatenate(list(self._by_local_device(rows).values()))
-        together = math.gcd(len(local), 16)  # lanes in one call, to spread its overhead
-        pieces = local[:, steps].swapaxes(0, 1).reshape(-1, together * SHARD_RUN)
+    def _read(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """For each block of `rows` [blocks, this process's lanes, SHARD_RUN], its inputs."""
+
+        def load(own: np.ndarray) -> np.ndarray:
+            block = _aligned((own.size, *self.store.shape), self.store.dtype)
+            count = min(own.size, parallel.threads(), 1 + block.nbytes // _LOADED_BYTES)
+            pieces = zip(*(np.array_split(x, count) for x in (own.ravel(), block)), strict=True)
+            list(parallel.in_threads(lambda piece: self.store.read(*piece), pieces))
+            return block.reshape(*own.shape, *self.store.shape)
+
+        loading = (parallel.in_background(functools.partial(load, own)) for own in rows)
+        return (block.result() for block in parallel.ahead(loading, 2))
+
+    def _decode(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """As `_read`, through tf.data."""
+        tf, shape, lanes = shards.tensorflow(), self.store.shape, rows.shape[1]
+        together = math.gcd(lanes, 16)  # lanes in one call, to spread its overhead
+        pieces = rows.reshape(-1, together * SHARD_RUN)
         faults: list[PatchjetError] = []
 
         def load(piece: np.ndarray) -> np.ndarray:
@@ -200,10 +218,10 @@ class StreamFeed(Feed):
         pipeline = (
             tf.data.Dataset.from_tensor_slices(pieces)
             .map(loaded, parallel.threads())
-            .batch(len(local) // together)
+            .batch(lanes // together)
             .prefetch(2)
         )
         for block in pipeline.as_numpy_iterator():
             if faults:
                 raise faults[0]
-            yield block.reshape(len(local), SHARD_RUN, *shape)
+            yield block.reshape(lanes, SHARD_RUN, *shape)

@@ -53,6 +53,12 @@ class Slot(NamedTuple):
         for path in host.cache_folder(self.cache_dir, "pixels").glob(f"{self._name}-*/pixels"):
             threading.Thread(target=read, args=(path, host.free_memory() // 2), daemon=True).start()
 
+    def has_room(self, needed: int) -> bool:
+        """Whether so many bytes of pixels are there already, or would leave the disk some space."""
+        folder = host.cache_folder(self.cache_dir, "pixels")
+        own = sum(path.stat().st_size for path in folder.glob(f"{self._name}-*/pixels"))
+        return needed <= own + 0.9 * shutil.disk_usage(folder).free
+
     def decoded(
         self, index: pd.DataFrame, surveyor: Surveyor, keep_pixels: bool, progress: Progress
     ) -> tuple[Survey, stores.Store]:
@@ -129,7 +135,7 @@ def _with_room(pixels: Path | None, needed: int) -> Path | None:
     if needed > (free := shutil.disk_usage(pixels).free):
         raise PatchjetError(
             f"The decoded images need {needed / 1e9:.1f} GB, but the cache's disk has "
-            f"{free / 1e9:.1f} GB free. Choose another --cache_dir, or use --feed=stream."
+            f"{free / 1e9:.1f} GB free. Choose another --cache_dir."
         )
     return pixels
 
