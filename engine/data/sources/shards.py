@@ -33,7 +33,7 @@ def tensorflow() -> Any:
             import tensorflow as tf
     except ImportError:
         raise UserError(
-            "Shards, TFDS and streaming without a cache need TensorFlow: pip install tensorflow-cpu "
+            "Shards, TFDS and uncached streams need TensorFlow: pip install tensorflow-cpu "
             "tensorflow-datasets."
         ) from None
     if tf.config.get_visible_devices("GPU"):
