@@ -17,10 +17,10 @@ QUICK = {"width": 128, "epochs": 20, "report": False}
 
 
 def bag(rng, ill, size):
-    """In an ill one, a few tiles stand out in feature 0. The mean of any bag says nothing."""
+    """In an ill one, a few tiles stand out. The mean of any bag says nothing."""
     tiles = rng.normal(size=(size, WIDTH)).astype(np.float32)
-    tiles[: ill * (1 + size // 40), 0] += 7
-    tiles[:, 0] -= tiles[:, 0].mean()
+    tiles[: ill * (1 + size // 40), :4] += 5
+    tiles -= tiles.mean(0)
     return tiles
 
 
