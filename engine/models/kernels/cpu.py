@@ -46,7 +46,9 @@ class CpuKernels(Kernels):
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         size, _, channels, _ = kernel.shape
-        if size in (1, stride) or x.dtype != jnp.float32:
+        if size == 1:
+            return x[:, ::stride, ::stride] @ kernel[0, 0]
+        if size == stride or x.dtype != jnp.float32:
             return super().convolve(x, kernel, stride, padding)
         if isinstance(padding, str):
             padding = tuple(lax.padtype_to_pads(x.shape[1:3], (size,) * 2, (stride,) * 2, padding))

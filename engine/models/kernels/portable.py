@@ -40,13 +40,12 @@ class Kernels:
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
         """x [N, H, W, C] and a square kernel [k, k, C, K], as `lax.conv_general_dilated`."""
-        if len(kernel) == 1:
-            return x[:, ::stride, ::stride] @ kernel[0, 0]
         if len(kernel) == stride and padding == "VALID":  # windows side by side: only a reshape
             rows, columns = x.shape[1] // stride, x.shape[2] // stride
             x = x[:, : rows * stride, : columns * stride]
             x = x.reshape(-1, rows, stride, columns, stride * x.shape[3]).swapaxes(2, 3)
             return lax.collapse(x, 3) @ lax.collapse(kernel, 0, 3)
+        # Also for k = 1: as a matrix product, ResNet's scoring crashes XLA's GPU compiler.
         return direct(stride, padding, x, kernel)
 
     def attend(self, queries: Array, keys: Array, values: Array) -> Array:
