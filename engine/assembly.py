@@ -30,6 +30,7 @@ from engine.runs.folder import Run
 from engine.targets import Findings, OneClass, Targets
 
 FITTED = ("bit_depth", "microns_per_pixel", "resize", "features_from", "feature_width")
+_OF_PIXELS = ("microns_per_pixel", "bit_depth", "window")
 _OF_READING = ("cache_dir", "precision", "image_microns_per_pixel", "stride")
 
 
@@ -61,26 +62,19 @@ def embedder(config: Config) -> Embedder:
         run = folder.read(path)
         trained, origin, variables = recipes.of(run), origins.of(run), weights.read(path)
         if run.own_model or inputs(trained, run.features).recipe != "images":
-            raise UserError(
-                f"{path} cannot embed: it is not one of patchjet's networks for images."
-            )
+            raise UserError(f"{path} cannot embed: it is none of patchjet's networks for images.")
         kept = {name: getattr(config, name) for name in (*_OF_READING, "image_size")}
-        kept |= {
-            n: getattr(config, n) or getattr(trained, n) for n in ("microns_per_pixel", "bit_depth")
-        }
+        kept |= {n: getattr(config, n) or getattr(trained, n) for n in _OF_PIXELS}
         config, name = trained.replace(**kept, annotations="", unannotated=""), "a run"
     else:
         start = origins.Start(config.encoder, config.part(origins.Stated), "resnet18", "")
         variables, origin = start.weights(), start.origin()
         assert origin
-        config, name = (
-            config.replace(model=origin.model, pretrained=config.encoder),
-            Path(origin.name).name,
-        )
+        config, name = config.replace(model=origin.model, pretrained=config.encoder), origin.name
     config = config.replace(labelled_centre=0, skip_edges=False, bags=False, encoder="")
     model = classifier(config, config.part(Pictures), OneClass(("", "")), None, origin).headless()
     pooling = getattr(model.network.backbone, "pooling", "pooled")
-    described = f"{name} ({weights.checksum(variables)[:8]}, {pooling})"
+    described = f"{Path(name).name} ({weights.checksum(variables)[:8]}, {pooling})"
     return Embedder(described, scoring.Scorer(model, [variables], 1), config.part(Tiling))
 
 

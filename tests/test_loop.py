@@ -114,6 +114,12 @@ def test_each_epoch_has_its_own_order_and_its_own_totals():
     assert not one.save.saved[0].totals.any()
 
 
+def test_epochs_and_seeds_shuffle_differently():
+    orders = [Lanes(200, 4).order(seed, epoch) for seed in (0, 1) for epoch in (0, 1)]
+    assert len({order.tobytes() for order in orders}) == 4
+    assert (np.sort(orders) == np.arange(50)).all()
+
+
 def test_side_by_side_each_run_learns_what_it_would_alone():
     runs = [{}, {"seed": 1, "held_out": 23}, {"learning_rate": 0.3, "drop_features": 2}]
     (group,) = dispatch.grouped(trainee(**run) for run in runs)

@@ -144,6 +144,24 @@ def test_class_weights_and_the_cost_of_a_miss(images, tmp_path):
     assert weight[labels == 1].sum() == pytest.approx(3 * weight[labels == 0].sum())
 
 
+def test_a_large_image_weighs_as_much_as_a_small_one_and_can_be_capped(tmp_path):
+    class_folders(tmp_path / "data", {"normal": 5}, side=32)
+    class_folders(tmp_path / "data", {"tumour": 5}, side=64)
+    config = tiny(tmp_path / "data", tmp_path / "run", tiles=True, resize="area", tiles_per_image=9)
+    planned = assembly.holdout(config, load_data(config, quiet, None)[0])
+    _, labels, weight = planned.weighted(planned.train)
+    assert np.bincount(labels).tolist() == [4 * 4, 4 * 9]
+    assert weight[labels == 1].sum() == pytest.approx(weight[labels == 0].sum())
+    assert len(planned.valid.rows) == 4 + 16
+
+
+def test_a_balanced_subset_trains_on_equal_classes_and_validates_on_all(images, tmp_path):
+    config = tiny(images, tmp_path, balanced_subset=20)
+    planned = assembly.holdout(config, load_data(config, quiet, None)[0])
+    assert np.bincount(planned.train.labels).tolist() == [20, 20]
+    assert np.bincount(planned.valid.labels).tolist() == [12, 8]
+
+
 def test_a_threshold_is_chosen_on_validation_data_and_travels(images, tmp_path):
     run = engine.train(tiny(images, tmp_path, target_recall=0.5))
     assert run.metrics["sensitivity"] == 0.5

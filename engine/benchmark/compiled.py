@@ -20,6 +20,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "cnn7_bn": {"config": "pcam:reference", "norm_group": 1024},
     "resnet18": {"config": "pcam", "model": "resnet18"},
 }
+_VIT = {"config": "images", "model": "vit", "image_size": 224}
+_TRANSFORMERS = {
+    "embed_dinov2_small": _VIT | {"transformer": "dinov2-small"},
+    "vit_large": _VIT | {"transformer": "vit-large", "remat": True, "layer_decay": 0.9},
+}
 _TRAINED = {  # GPUs, and the batch over all of them
     "pcam": [(1, 512), (8, 512), (8, 4096)],
     "cnn7_bn": [(1, 1024), (8, 8192)],
@@ -35,6 +40,7 @@ def suite(bench: Bench) -> None:
         )
     jobs = [(name, "train", *sizes) for name, trained in _TRAINED.items() for sizes in trained]
     jobs += [(name, "score", gpus, 0) for name in SETTINGS for gpus in (1, 8)]
+    jobs += [("embed_dinov2_small", "score", 1, 0), ("vit_large", "train", 1, 64)]
     programs = []
     for program, step in parallel.in_threads(lambda job: _counted(bench, *job), jobs):
         programs.append(program)
@@ -47,7 +53,8 @@ def _counted(
 ) -> tuple[dict[str, Any], counts.Counts]:
     stem = "_".join(map(str, filter(None, (name, kind, gpus, batch_size))))
     hlo, written = f"{bench.output.stem}_hlo/{stem}.txt", bench.scratch / f"{stem}.txt"
-    job = json.dumps([kind, gpus, SETTINGS[name] | {"batch_size": batch_size}, str(written)])
+    settings = (SETTINGS | _TRANSFORMERS)[name] | {"batch_size": batch_size}
+    job = json.dumps([kind, gpus, settings, str(written)])
     result = processes.run_python(["-m", "engine.benchmark.h100", job], bench.cache, 0, **_NO_CARD)
     about = json.loads(result["output"].splitlines()[-1])
     (bench.output.parent / hlo).parent.mkdir(exist_ok=True)

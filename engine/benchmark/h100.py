@@ -8,7 +8,7 @@ from typing import Any
 from jax.experimental import topologies
 
 from engine import recipes
-from engine.benchmark.programs import Programs
+from engine.benchmark.programs import EXAMPLES, Programs
 from engine.training import devices
 
 
@@ -16,8 +16,10 @@ def compiled(kind: str, gpus: int, settings: dict[str, Any], hlo: str) -> dict[s
     """Writes the optimised program to the file `hlo`, and says what it is of."""
     card = Path(__file__).with_suffix(".txtpb").read_text()
     node = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x8")
+    transformer = settings.pop("transformer", "")
     config = recipes.configure(**settings, precision="bfloat16")
-    programs = Programs(config, devices.split_over(node.devices[:gpus]))
+    resident = 20_000 if transformer else EXAMPLES  # larger pictures, so fewer
+    programs = Programs(config, devices.split_over(node.devices[:gpus]), resident, transformer)
     program, weights, work = programs.train() if kind == "train" else programs.score()
     executable = program.lower(weights, work).compile()
     Path(hlo).write_text(executable.as_text())

@@ -21,7 +21,7 @@ OPTIONS = [
     Option("tiles", False, "Take every image as a slide, and not only those that are."),
     Option("output", None, "The folder to write to."),
 ]
-SETTINGS = ["image_size", "bit_depth", "microns_per_pixel", "image_microns_per_pixel"]
+SETTINGS = ["image_size", "bit_depth", "window", "microns_per_pixel", "image_microns_per_pixel"]
 SETTINGS += ["stride", "pooling", "heads", "pixel_mean", "pixel_std", "precision", "cache_dir"]
 
 
