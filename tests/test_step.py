@@ -191,6 +191,16 @@ def test_every_optimizer_learns(optimizer):
     assert last < first / 2
 
 
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_weight_decay_shrinks_kernels_and_not_biases(name):
+    weights = {"layer": {"kernel": np.ones((3, 3), "f"), "bias": np.ones(3, "f")}}
+    optimizer = Optimizer(name, 0.9, 0.25, "constant").build(lambda _: True, "float32", PORTABLE)
+    still = jax.tree.map(np.zeros_like, weights)
+    moves = optimizer.update(still, optimizer.init(weights), weights)[0]["layer"]
+    np.testing.assert_allclose(moves["kernel"], -0.25, atol=1e-6)
+    assert not moves["bias"].any()
+
+
 def test_muon_orthogonalises_hidden_kernels_and_leaves_the_output_layer_to_adam():
     optimizer = planned(model="dense1", weight_decay=0).optimizer()
     weights = {name: {"kernel": np.zeros((2, 2), np.float32)} for name in ("hidden", "output")}

@@ -48,8 +48,11 @@ class CpuKernels(Kernels):
         size, _, channels, _ = kernel.shape
         if size == 1:
             return x[:, ::stride, ::stride] @ kernel[0, 0]
-        if size == stride or x.dtype != jnp.float32:
+        if size == stride:
             return super().convolve(x, kernel, stride, padding)
+        if x.dtype != jnp.float32:  # as tensor cores do: bfloat16 in and out, and float32 sums
+            wide, kernel = (_as_bfloat16(values.astype(jnp.float32)) for values in (x, kernel))
+            return _as_bfloat16(self.convolve(wide, kernel, stride, padding)).astype(x.dtype)
         if isinstance(padding, str):
             padding = tuple(lax.padtype_to_pads(x.shape[1:3], (size,) * 2, (stride,) * 2, padding))
         x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
@@ -69,6 +72,11 @@ class CpuKernels(Kernels):
         weights = jnp.exp(scores - lax.stop_gradient(scores.max(3, keepdims=True)))
         # Dividing the result, not the larger weights, saves a pass over them.
         return (weights @ values / weights.sum(3, keepdims=True)).swapaxes(1, 2)
+
+
+def _as_bfloat16(x: Array) -> Array:
+    """XLA would skip a mere conversion there and back."""
+    return lax.reduce_precision(x, 8, 7)
 
 
 def _as_product(x: Array, kernel: Array, stride: int) -> Array:
