@@ -39,10 +39,16 @@ def _scaling(bench: Bench, name: str, each: Job, gpus: int) -> tuple[Result, Res
     return alone, together
 
 
+def _pytorch(bench: Bench, job: Job, gpus: int) -> Result:
+    result = bench.job(job, "pytorch")
+    return result if result.get("on_gpu") == bool(gpus) else {"missing": "on another device"}
+
+
 def _default_recipe(bench: Bench, gpus: int, count: int) -> None:
-    each = Job("step", recipe="pcam", batch_size=512 if gpus else 32)
+    each = Job("step", model="jet", recipe="pcam", width=48, batch_size=512 if gpus else 32)
     alone, together = _scaling(bench, "pcam", each, gpus)
-    bench.row(f"pcam's step on one device, batch {each.batch_size}", RATE, {"patchjet": alone})
+    results = {"patchjet": alone, "pytorch": _pytorch(bench, each, gpus)}
+    bench.row(f"pcam's step on one device, batch {each.batch_size}", RATE, results)
     flags = "--config=pcam", "--width=48", f"--batch_size={each.batch_size * max(gpus, 1)}"
     trained = bench.train(bench.workloads.folder(count).path, *flags, "--epochs=2")
     bench.row("pcam, a whole epoch", RATE, {"epoch": trained, "step alone": together})
@@ -58,9 +64,7 @@ def _reference(bench: Bench, gpus: int, count: int) -> None:
         "pytorch": each,
         "pytorch DataLoader": each._replace(task="ordinary", manifest=small.manifest),
     }
-    alike = bool(bench.job(Job("gpus"), "pytorch").get("gpus")) == bool(gpus)
-    for name, job in peers.items():
-        results[name] = bench.job(job, "pytorch") if alike else {"missing": "on another device"}
+    results |= {name: _pytorch(bench, job, gpus) for name, job in peers.items()}
     bench.row("cnn7_bn on one GPU" if gpus else "cnn7_bn", RATE, results)
 
     floors = bench.job(Job("floors", small.path))

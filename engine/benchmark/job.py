@@ -25,6 +25,7 @@ class Job(NamedTuple):
     augmentation: dict[str, Any] | None = None  # ImageDataGenerator's arguments
     norm_group: int = 0  # the peers take BatchNorm's statistics over a device's whole batch
     recipe: str = ""  # for our step: all its settings, in place of the network and optimizer above
+    width: int = 16  # of `jet`
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -42,7 +42,7 @@ def _steps(
     config = Config(model=job.model, image_size=job.image_size, channels=job.channels)
     config = config.replace(optimizer=job.optimizer, schedule="constant", norm_group=job.norm_group)
     config = recipes.configure(job.recipe) if job.recipe else config
-    config = config.replace(precision=precision, batch_size=job.batch_size)
+    config = config.replace(precision=precision, batch_size=job.batch_size, width=job.width)
     sharding, rows = devices.by_lane(job.batch_size, most_devices), np.arange(job.batch_size)
     programs = Programs(config, sharding, batches * job.batch_size)
     step, store = programs.step, InMemory(_random_images(job, job.batch_size))

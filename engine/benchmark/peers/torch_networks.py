@@ -1,4 +1,4 @@
-"""The reference networks and ResNets as PyTorch modules."""
+"""`jet`, the reference networks and ResNets as PyTorch modules."""
 
 import torch
 from torch import nn
@@ -31,6 +31,32 @@ def from_blueprint(model: str, channels: int, image_size: int) -> nn.Sequential:
         network.extend(added)
         probe = nn.Sequential(*added).eval()(probe)
     return network.append(nn.Linear(probe.shape[1], 1)).train()
+
+
+class Jet(nn.Module):
+    """Its whitening is a frozen convolution, which costs the same whether it is fitted or not."""
+
+    def __init__(self, width: int, channels: int) -> None:
+        super().__init__()
+
+        def layer(before: int, after: int, pool: bool = False) -> nn.Sequential:
+            conv = nn.Conv2d(before, after, 3, padding=1, bias=False)
+            pooling = nn.MaxPool2d(2) if pool else nn.Identity()
+            return nn.Sequential(conv, pooling, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
+
+        self.body = nn.Sequential(
+            nn.Conv2d(channels, 4 * channels, 2, 2).requires_grad_(False),
+            layer(4 * channels, width),
+            *(layer(a * width, b * width, pool=True) for a, b in ((1, 2), (2, 4), (4, 6))),
+        )
+        self.last, self.output = layer(6 * width, 6 * width), nn.Linear(18 * width, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.body(x)
+        x = x + self.last(x)
+        rows, columns = (slice(side // 3, side - side // 3) for side in x.shape[2:])
+        pooled = x.mean((2, 3)), x[:, :, rows, columns].mean((2, 3)), x.amax((2, 3))
+        return self.output(torch.cat(pooled, 1))
 
 
 class _Block(nn.Module):

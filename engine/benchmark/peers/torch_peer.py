@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from engine.benchmark.job import RATE, Job, Result, serve, step_rate
-from engine.benchmark.peers.torch_networks import ResNet, from_blueprint
+from engine.benchmark.peers.torch_networks import Jet, ResNet, from_blueprint
 from engine.parallel import chunks, in_threads
 
 ON_GPU = torch.cuda.is_available()
@@ -95,6 +95,8 @@ def _view(images: Tensor, view: int) -> Tensor:
 
 def _network(job: Job) -> nn.Module:
     torch.manual_seed(0)
+    if job.model == "jet":
+        return Jet(job.width, job.channels)
     if job.model.startswith("resnet"):
         return ResNet(job.model, 1)
     return from_blueprint(job.model, job.channels, job.image_size)
@@ -111,7 +113,7 @@ def step(job: Job) -> Result:
             trainer.step(images, labels)
         _wait()
 
-    return step_rate(run, job.batch_size)
+    return step_rate(run, job.batch_size) | {"on_gpu": ON_GPU}
 
 
 def _shuffled(count: int, batch_size: int) -> tuple[Tensor, ...]:
@@ -229,13 +231,9 @@ def ordinary(job: Job) -> Result:
             nn.functional.binary_cross_entropy_with_logits(logits, wanted).backward()
             optimizer.step()
         _wait()
-    return {RATE: len(loader) * job.batch_size / (time.perf_counter() - start)}
-
-
-def gpus(job: Job) -> Result:
-    return {"gpus": torch.cuda.device_count()}
+    return {RATE: len(loader) * job.batch_size / (time.perf_counter() - start), "on_gpu": ON_GPU}
 
 
 if __name__ == "__main__":
-    tasks = step, train, fine_tune, predict, arrays, ordinary, gpus
+    tasks = step, train, fine_tune, predict, arrays, ordinary
     serve(**{task.__name__: task for task in tasks})
