@@ -15,6 +15,7 @@ _HOMES = {
     "configure": "engine.recipes",
     "continued": "engine.recipes",
     "evaluate": "engine.workflows.evaluate",
+    "export": "engine.workflows.export",
     "load": "engine.workflows.predict",
     "sweep": "engine.workflows.sweep",
     "train": "engine.workflows.train",

@@ -13,7 +13,7 @@ LAYERS = [
     "assembly",
     "recipes",
     "inputs",
-    "reports classical",
+    "reports classical exporting",
     "training",
     "runs",
     "models",

@@ -16,7 +16,7 @@ from engine.errors import Interrupted, PatchjetError, UserError, is_out_of_memor
 
 # A command's module imports its work only when it runs, so that help and typos answer at once.
 COMMANDS: tuple[str, ...] = ("train", "evaluate", "predict", "inspect", "explain", "sweep")
-COMMANDS += ("baseline", "embed", "pack", "benchmark", "cache")
+COMMANDS += ("baseline", "embed", "export", "pack", "benchmark", "cache")
 _QUIET_LIBRARIES = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "0",  # whose notice no log level hides

@@ -25,7 +25,7 @@ from engine.data.sources.feature_files import FeatureFile
 from engine.errors import UserError, some
 from engine.evaluation.holdout import Holdout
 from engine.inputs.embedding import Embedder
-from engine.inputs.kind import Fitting, Inputs, Judge, Settings
+from engine.inputs.kind import Fitting, Inputs, Judge, Port, Settings
 from engine.progress import Advance, Progress
 from engine.reports.attention_maps import AttentionMap
 
@@ -46,6 +46,10 @@ class Bags(Inputs):
         from engine.models import preprocessing
 
         return preprocessing.Bag(shape or (1, self.feature_width + 1))
+
+    def port(self) -> Port:
+        facts = {"feature_width": self.feature_width, "encoder": self.features_from or None}
+        return Port("features", np.float32, (self.feature_width,), facts)
 
     def fit(self, found: pd.DataFrame, fitting: Fitting) -> tuple[Dataset, Settings]:
         labelled, own, fitted = files.locations(found[found["label"] != ""]), self, {}

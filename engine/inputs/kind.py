@@ -39,6 +39,15 @@ class Judge(NamedTuple):
     maps: Path | None = None  # the folder for scores by tile
 
 
+class Port(NamedTuple):
+    """What an exported model takes: an array [N, *shape]."""
+
+    name: str
+    dtype: type
+    shape: tuple[int, ...]
+    facts: dict[str, Any]  # what its caller must know to make one
+
+
 @dataclass(frozen=True)
 class Inputs(abc.ABC):
     source: Source
@@ -55,6 +64,9 @@ class Inputs(abc.ABC):
     @abc.abstractmethod
     def preprocessing(self, shape: tuple[int, ...] = ()) -> Any:
         """The model's first layer. In training, `shape` is that of the store's rows."""
+
+    @abc.abstractmethod
+    def port(self) -> Port: ...
 
     @abc.abstractmethod
     def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:

@@ -22,7 +22,7 @@ from engine.data.pixels.decode import NeedsTiles, Unreadable
 from engine.data.pixels.slides import Slide, Tiling
 from engine.errors import UserError
 from engine.evaluation.verdicts import verdicts
-from engine.inputs.kind import Fitting, Inputs, Judge, Settings
+from engine.inputs.kind import Fitting, Inputs, Judge, Port, Settings
 from engine.progress import Advance, Progress, quiet
 from engine.reports.pictures import Gallery, embedded
 from engine.reports.slide_maps import ScoredSlide
@@ -47,6 +47,18 @@ class Pictures(Inputs):
         return preprocessing.Pictures(
             form.image_size, form.channels, self.crop, self.normalise_stain, form.image_width
         )
+
+    def port(self) -> Port:
+        form = self.form
+        facts = {
+            "input_size": list(form.shape),
+            "resize": form.resize,
+            "bit_depth": form.bit_depth or None,
+            "window": form.window or None,
+            "microns_per_pixel": self.tiling.microns_per_pixel or None,
+            "verdict": self.verdict if self.by_verdict else None,
+        }
+        return Port("images", np.uint8, form.shape, facts)
 
     def as_pictures(self, command: str) -> Self:
         return self

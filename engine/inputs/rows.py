@@ -13,7 +13,7 @@ from engine.data.labels import attributes, tables
 from engine.data.pixels.decode import digests_of
 from engine.data.sources import tabular
 from engine.errors import UserError
-from engine.inputs.kind import Inputs, Judge
+from engine.inputs.kind import Inputs, Judge, Port
 from engine.progress import Progress
 
 
@@ -28,6 +28,10 @@ class Rows(Inputs):
         from engine.models import preprocessing
 
         return preprocessing.Rows(len(self.features), self.drop_features)
+
+    def port(self) -> Port:
+        facts = {"features": list(self.features)}
+        return Port("features", np.float32, (len(self.features),), facts)
 
     def load(self, found: pd.DataFrame, keep: bool, progress: Progress) -> Dataset:
         values, facts = self._read(dataset.labelled(found, self.source.data))

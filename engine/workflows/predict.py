@@ -168,7 +168,9 @@ class Model:
         found = kind.find() if named else kind.given(inputs)
         if isinstance(found, np.ndarray):
             ids = pd.DataFrame({"id": np.arange(len(found)).astype(str)})
-            return self.decision.table(ids, self.scorer([found], len(found)))
+            scores = self.scorer([found], len(found))  # of a tile, they are its verdict too
+            scores = self.decision.calibration(scores) if kind.by_verdict else scores
+            return self.decision.table(ids, scores)
         if submission and named and (found["split"] == "test").any():
             found = found[found["split"] == "test"]
         probabilities, facts = kind.score(found, Judge(self.scorer, self.decision, progress, maps))
