@@ -131,6 +131,7 @@ LAYOUTS = {
     "deep white is zero": (65535 - DEEP[..., 0], {"photometric": "miniswhite"}, RED),
     "deep tiles of grey": (DEEP[..., 0], {"tile": (16, 16), "compression": "lzw"}, RED),
     "strips": (RGB, {"rowsperstrip": 5, "byteorder": ">"}, RGB),
+    "two strips": (RGB, {"rowsperstrip": 16}, RGB),
     "Zstandard": (RGB, {"compression": "zstd"}, RGB),
     "infrared": (FOUR, EXTRA, RGB),
     "deep infrared": (FOUR * np.uint16(257), EXTRA, RGB),
@@ -256,3 +257,11 @@ def test_zeros_in_place_of_deflated_pixels_are_refused():
     tifffile.imwrite(whole, NOISE, compression="zlib")
     with pytest.raises(decode.Unreadable, match="damaged"):
         formats.read(whole.getvalue()[:-500] + bytes(500))
+
+
+def test_strips_that_are_stored_out_of_order_are_read_in_order(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.roll(RGB, 16, axis=0), rowsperstrip=16)
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as tiff:
+        starts = tiff.pages.first.tags["StripOffsets"]
+        starts.overwrite(starts.value[::-1])
+    np.testing.assert_array_equal(read(tmp_path / "a.tif"), RGB)

@@ -178,12 +178,10 @@ def test_programs_are_cached_without_xlas_own_caches():
     assert b"autotune_cache_dir" not in compiler.get_compile_options(1, 1).SerializeAsString()
 
 
-def test_build_md_says_how_many_devices_a_batch_uses(monkeypatch):
-    claim = re.search(r"batch of (\d+) uses (\d+) of (\d+)", (ROOT / "BUILD.md").read_text())
-    batch, used, present = map(int, claim.groups())
-    some = jax.devices()[:present]
-    monkeypatch.setattr(jax, "devices", lambda: some)
-    assert devices.by_lane(batch).mesh.size == used
+def test_a_batch_uses_all_devices_even_if_they_do_not_divide_it(monkeypatch):
+    six = jax.devices()[:6]
+    monkeypatch.setattr(jax, "devices", lambda: six)
+    assert devices.by_lane(512).mesh.size == 6
 
 
 def test_there_is_an_extra_for_each_cuda_that_jax_has():

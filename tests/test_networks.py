@@ -7,11 +7,11 @@ from safetensors.torch import save_file
 
 import engine
 from engine.benchmark.peers import torch_networks
-from engine.models import introspection
+from engine.models import attention, introspection
 from engine.models.kernels import CPU
 from engine.models.layers import Mode
 from engine.models.network import MODELS
-from engine.models.preprocessing import Rows
+from engine.models.preprocessing import Bag, Rows
 from engine.models.pretrained import origin
 
 
@@ -75,7 +75,8 @@ def random_variables(model):
 @pytest.mark.parametrize("name", sorted({*MODELS} - {"resnet34", "resnet101", "resnet152"}))
 def test_exported_for_any_batch_size_a_network_agrees_with_the_cpus_kernels(name):
     config = engine.Config(model=name, image_size=20, width=8, stages=4 if name == "jet" else 1)
-    model = classifier(config, 3, preprocessing=Rows(7) if name == "mlp" else None)
+    numbers = {"mlp": Rows(7)} | dict.fromkeys(attention.MODELS, Bag((5, 7)))
+    model = classifier(config, 3, preprocessing=numbers.get(name))
     variables, shape = random_variables(model), model.preprocessing.shape
     free = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *shape), np.uint8)
     portable = jax.jit(lambda v, x: model.probabilities(v, x, 8))

@@ -194,7 +194,8 @@ def test_every_optimizer_learns(optimizer):
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_weight_decay_shrinks_kernels_and_not_biases(name):
     weights = {"layer": {"kernel": np.ones((3, 3), "f"), "bias": np.ones(3, "f")}}
-    optimizer = Optimizer(name, 0.9, 0.25, "constant").build(lambda _: True, "float32", PORTABLE)
+    descent = optimizers.Optimizer(name, 0.9, 0.25, "constant")
+    optimizer = descent.build(lambda _: True, "float32", kernels.PORTABLE)
     still = jax.tree.map(np.zeros_like, weights)
     moves = optimizer.update(still, optimizer.init(weights), weights)[0]["layer"]
     np.testing.assert_allclose(moves["kernel"], -0.25, atol=1e-6)
@@ -243,9 +244,12 @@ def test_muon_moves_and_keeps_what_optaxs_does(on, dtype, tolerance):
 
 
 @pytest.mark.parametrize("network", [{"width": 8, "stages": 2}, {"module": Attending()}])
-def test_bfloat16_convolves_in_bfloat16_over_float32_weights_and_learns(network):
-    trainer, state, batch = prepared(1, 0.01, dtype="bfloat16", optimizer="adam", **network)
-    lines = trainer.lower(state, batch).as_text().splitlines()
+def test_bfloat16_convolves_in_bfloat16_over_float32_weights_and_learns(network, monkeypatch):
+    settings = {"dtype": "bfloat16", "optimizer": "adam"} | network
+    trainer, state, batch = prepared(1, 0.01, **settings)
+    monkeypatch.setattr(kernels, "for_devices", lambda _: kernels.PORTABLE)
+    of_a_gpu = step.trainer.__wrapped__(planned(**settings), Seating(16), batch.labels.sharding)
+    lines = of_a_gpu.lower(state, batch).as_text().splitlines()
     assert {"f32" in line for line in lines if "stablehlo.convolution" in line} == {False}
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.variables)} == {"float32"}
     first, *_, last = losses(trainer, state, batch, 100)

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import itertools
+import math
 import struct
+from typing import Any
 
 import cv2
 import numpy as np
@@ -11,8 +14,9 @@ from engine.data.pixels.problems import TOO_LARGE, NeedsTiles, Unreadable
 
 _FORMATS = "DICOM, TIFF, JPEG, PNG, BMP, GIF and WebP work"
 _FILLERS = (128, 64, 65)  # the grey of a JPEG's missing blocks; darker in CMYK
-_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
-_STRIP_START, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANES, _TYPE = 273, 274, 277, 279, 284, 339
+_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _BIT_ORDER = 256, 257, 258, 259, 262, 266
+_STRIP_STARTS, _ORIENTATION, _SAMPLES, _STRIP_BYTES, _PLANES, _TYPE = 273, 274, 277, 279, 284, 339
+_INTEGERS = {1: "B", 3: "H", 4: "I"}  # by a tag's type
 _ORDINARY = ((1, 1, 8), (1, 1, 16), (2, 3, 8))  # photometric, samples and bits of grey and RGB
 _CODECS = (1, 5, 7, 32773)  # none, LZW, JPEG, PackBits; OpenCV would ignore damage to Deflate
 
@@ -79,43 +83,65 @@ def _is_baseline(jpeg: bytes) -> bool:
 
 def _read_tiff(encoded: bytes) -> np.ndarray:
     """tifffile reads every layout, but takes 5 to 10 times as long over a small ordinary one."""
-    tags = _ordinary_tags(encoded)
-    if not tags:
+    try:
+        page = _Page(encoded)
+        ordinary = page.is_ordinary()
+        if ordinary and (image := page.uncompressed()) is not None:
+            return image
+    except struct.error:
+        ordinary = False
+    if not ordinary:
         from engine.data.pixels import tiffs
 
-        image = tiffs.read(encoded)
-        return _read_with_opencv(encoded) if image is None else image
-    start, shape = tags.get(_STRIP_START, 0), (tags.get(_HEIGHT, 0), tags.get(_WIDTH, 0), 3)
-    size = shape[0] * shape[1] * 3
-    bare = tags.get(_COMPRESSION) == 1 and tags.get(_STRIP_BYTES) == size
-    if bare and 0 < start < start + size <= len(encoded):  # one strip of RGB, as Kaggle's are
-        return np.ndarray(shape, np.uint8, encoded, start)
+        if (image := tiffs.read(encoded)) is not None:
+            return image
     return _read_with_opencv(encoded)
 
 
-def _ordinary_tags(tiff: bytes) -> dict[int, int]:
-    """The tags of a TIFF that is one upright page of grey or RGB integers, and none of another."""
-    order = "<" if tiff[:2] == b"II" else ">"
-    try:
-        version, start = struct.unpack_from(order + "HI", tiff, 2)
-        end = start + 2 + 12 * struct.unpack_from(order + "H", tiff, start)[0]
-        if version != 42 or tiff[end : end + 4] != bytes(4):
-            return {}
-        tags = _tag_values(order, tiff[start + 2 : end])
-        bits = tags.get(_BITS) or struct.unpack_from(order + "H", tiff, tags.get(-_BITS, 0))[0]
-    except struct.error:
-        return {}
-    kind = (tags.get(_PHOTOMETRIC), tags.get(_SAMPLES, 1), bits)
-    usual = tags.get(_ORIENTATION, 1) == tags.get(_PLANES, 1) == tags.get(_TYPE, 1) == 1
-    return tags if usual and kind in _ORDINARY and tags.get(_COMPRESSION) in _CODECS else {}
+class _Page:
+    """The first of a TIFF. A tag that lies beyond the file raises struct.error."""
+
+    def __init__(self, tiff: bytes) -> None:
+        self._tiff, self._order = tiff, "<" if tiff[:2] == b"II" else ">"
+        version, start = struct.unpack_from(self._order + "HI", tiff, 2)
+        end = start + 2 + 12 * struct.unpack_from(self._order + "H", tiff, start)[0]
+        alone = version == 42 and tiff[end : end + 4] == bytes(4)
+        self._held, self._apart = _tags(self._order, tiff[start + 2 : end] if alone else b"")
+
+    def _values(self, tag: int) -> tuple[int, ...]:
+        if tag not in self._apart:
+            return self._held.get(tag, (1,))
+        layout, address = self._apart[tag]
+        return struct.unpack_from(layout, self._tiff, address)
+
+    def is_ordinary(self) -> bool:
+        """Whether it is the only page, upright, and of grey or RGB integers."""
+        photometric, codec = (self._held.get(tag, (0,))[0] for tag in (_PHOTOMETRIC, _COMPRESSION))
+        kind = photometric, self._values(_SAMPLES)[0], self._values(_BITS)[0]
+        usual = all(self._values(tag)[0] == 1 for tag in (_BIT_ORDER, _ORIENTATION, _PLANES, _TYPE))
+        return usual and kind in _ORDINARY and codec in _CODECS
+
+    def uncompressed(self) -> np.ndarray | None:
+        """Its RGB pixels where they lie, if its strips are bare and follow one another."""
+        starts, sizes = self._values(_STRIP_STARTS), self._values(_STRIP_BYTES)
+        shape = self._values(_HEIGHT)[0], self._values(_WIDTH)[0], 3
+        *wanted, end = itertools.accumulate(sizes, initial=starts[0])
+        bare = self._held[_COMPRESSION] == (1,) and self._values(_SAMPLES) == (3,)
+        whole = 0 < starts[0] < starts[0] + math.prod(shape) == end <= len(self._tiff)
+        if bare and whole and tuple(wanted) == starts:
+            return np.ndarray(shape, np.uint8, self._tiff, starts[0])
+        return None
 
 
 @functools.lru_cache(maxsize=16)
-def _tag_values(order: str, directory: bytes) -> dict[int, int]:
-    """A single value under its tag's code, and the address of several under minus that code."""
-    values = {}
-    for code, kind, count, field in struct.iter_unpack(order + "HHI4s", directory):
-        short = kind == 3 and count == 1
-        (value,) = struct.unpack_from(order + ("H" if short else "I"), field)
-        values[code if count == 1 else -code] = value
-    return values
+def _tags(order: str, directory: bytes) -> tuple[dict[int, Any], dict[int, tuple[str, int]]]:
+    """The integers that a directory holds itself, and the layouts and addresses of longer ones."""
+    held, apart = {}, {}
+    for tag, kind, count, field in struct.iter_unpack(order + "HHI4s", directory):
+        if kind in _INTEGERS and count:
+            layout = f"{order}{count}{_INTEGERS[kind]}"
+            if struct.calcsize(layout) <= len(field):
+                held[tag] = struct.unpack_from(layout, field)
+            else:
+                apart[tag] = layout, struct.unpack(order + "I", field)[0]
+    return held, apart
