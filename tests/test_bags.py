@@ -13,7 +13,7 @@ from engine.data import stores
 from engine.progress import quiet
 
 WIDTH = 12
-QUICK = {"width": 128, "epochs": 20, "report": False}
+QUICK = {"width": 128, "epochs": 12, "learning_rate": 0.003, "report": False}
 
 
 def bag(rng, ill, size):
@@ -40,7 +40,7 @@ def write(path, tiles, writer="clam", encoder="uni"):
     return path
 
 
-def cohort(root, writer="clam", count=60, seed=0):
+def cohort(root, writer="clam", count=100, seed=0):
     rng, rows = np.random.default_rng(seed), []
     for n in range(count):
         name, ill = f"0{n}.1-DX", n // 2 % 2
@@ -152,6 +152,6 @@ def test_empty_and_damaged_bags_are_left_out_and_named(tmp_path):
 def test_folds_train_side_by_side_and_beat_mean_pooling(tmp_path):
     settings = QUICK | {"data": cohort(tmp_path / "data"), "workdir": tmp_path / "sweep"}
     vary = {"model": ["mean_pooling", "attention"]}
-    table = engine.sweep("slides", vary, **settings | {"folds": 2})
-    assert table["model"].tolist() == ["attention", "mean_pooling"]
+    right = engine.sweep("slides", vary, **settings | {"folds": 2}).set_index("model")["accuracy"]
+    assert right["attention"] > max(0.9, right["mean_pooling"])
     assert engine.evaluate(tmp_path / "sweep", report=False)["trained_on"] == 0

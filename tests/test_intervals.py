@@ -55,7 +55,7 @@ def table_of(drawn, positive=""):
 def test_intervals_cover_the_truth(groups, positive, world):
     rng, covered = np.random.default_rng(0), []
     ours, theirs = (
-        {name: score.value / score.known for name, score in model.items()}
+        {name: score.scale * score.value / score.known for name, score in model.items()}
         for model in estimates(sample(rng, 40_000, **world | {"size": 2}), positive)
     )
     for _ in range(200):

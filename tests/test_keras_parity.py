@@ -10,6 +10,7 @@ from models import classifier
 
 from engine import Config
 from engine.benchmark.peers import keras_peer
+from engine.models.kernels import CPU
 from engine.training import augment
 from engine.training.optimizers import Optimizer
 
@@ -47,7 +48,7 @@ def _position(name):
 def test_optimizers_take_kerass_steps(name, theirs):
     scales = np.float32([1, 1e-3, 1e-6])  # the small ones show where epsilon sits
     gradients = np.random.default_rng(0).standard_normal((5, 3), np.float32) * scales
-    ours, theirs = Config(optimizer=name).part(Optimizer).build(bool), theirs()
+    ours, theirs = Config(optimizer=name).part(Optimizer).build(bool, "float32", CPU), theirs()
     weights, variable = np.ones(3, np.float32), keras.Variable(np.ones(3, np.float32))
     state = ours.init(weights)
     for gradient in gradients:

@@ -1,7 +1,6 @@
 """A process's place in its job: the coordinator's address, its GPUs and its share of memory."""
 
 import os
-import re
 import socket
 import subprocess
 import sys

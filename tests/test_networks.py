@@ -82,7 +82,8 @@ def test_exported_for_any_batch_size_a_network_agrees_with_the_cpus_kernels(name
     portable = jax.jit(lambda v, x: model.probabilities(v, x, 8))
     exported = jax.export.export(portable, platforms=["cpu", "cuda"])(variables, free)
     assert "barrier" not in exported.mlir_module()
-    x = np.random.default_rng(0).integers(256, size=(21, *shape), dtype=np.uint8)
+    top = 3 if name in attention.MODELS else 256
+    x = np.random.default_rng(0).integers(top, size=(21, *shape), dtype=np.uint8)
     wanted = jax.jit(lambda v, x: model.probabilities(v, x, 8, Mode(CPU)))(variables, x)
     assert np.ptp(wanted, axis=0).max() > 1e-5
     np.testing.assert_allclose(exported.call(variables, x), wanted, atol=2e-6)

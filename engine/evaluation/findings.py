@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # which loads its parts on use
 
 from engine.data.labels import findings
 from engine.data.labels.findings import ABSENT, PRESENT, UNKNOWN
@@ -63,7 +63,7 @@ class EachFinding(Decision):
     def choose(self, probabilities: np.ndarray) -> np.ndarray:
         """The finding that is furthest above its threshold, or nearest to it."""
         limits = np.clip([self.thresholds[name] for name in self.classes], 1e-9, 1 - 1e-9)
-        return (special.logit(probabilities) - special.logit(limits)).argmax(1)
+        return (scipy.special.logit(probabilities) - scipy.special.logit(limits)).argmax(1)
 
     def names(self, probabilities: np.ndarray) -> np.ndarray:
         called = probabilities >= [self.thresholds[name] for name in self.classes]
@@ -73,7 +73,7 @@ class EachFinding(Decision):
         return probabilities.astype(np.float64)
 
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
-        return special.expit(logits)
+        return scipy.special.expit(logits)
 
     def as_one_class(self, what: str) -> NoReturn:
         raise UserError(f"{what} is for one class per example, and these labels are findings.")

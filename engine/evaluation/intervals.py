@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # which loads its parts on use
 
 Interval = list[float] | None
 _Z = 1.959964
@@ -131,8 +131,8 @@ def p_value(first: Estimate, second: Estimate) -> float | None:
     if not (first.usable and second.usable):
         return None
     low, high, margin, freedom = _paired(first, second)
-    distance = max(low, -high, 0) / margin * special.stdtrit(freedom, 0.975)
-    return float(2 * special.stdtr(freedom, -distance))
+    distance = max(low, -high, 0) / margin * scipy.special.stdtrit(freedom, 0.975)
+    return float(2 * scipy.special.stdtr(freedom, -distance))
 
 
 def _paired(first: Estimate, second: Estimate) -> tuple[float, float, float, float]:
@@ -156,7 +156,7 @@ def _variances(
     """The cluster-robust variance, and the same allowing for how few groups it rests on."""
     moved, by_unit = np.bincount(units, influence), np.bincount(units, weights)
     seen, independent = moved @ moved, influence @ influence
-    widened = max(independent, seen * (special.stdtrit(freedom, 0.975) / _Z) ** 2)
+    widened = max(independent, seen * (scipy.special.stdtrit(freedom, 0.975) / _Z) ** 2)
     # When groups differ, and a few of them show it, the worst groups have yet to be seen.
     worst = independent * (by_unit @ by_unit) / (weights @ weights)
     unseen = 6 * (max(seen - independent, 0) * worst) ** 0.5 / (1 + _carriers(moved)) ** 2
@@ -178,4 +178,5 @@ def _lowest(share: float, trials: float) -> float:
     """Wilson's limit, or where that is too sure (near 0), nearly Clopper and Pearson's."""
     hits = share * trials
     wilson = (hits + _Z**2 / 2 - _Z * (hits * (1 - share) + _Z**2 / 4) ** 0.5) / (trials + _Z**2)
-    return float(max(0, min(wilson, special.betaincinv(hits + 0.2, trials - hits + 0.8, 0.025))))
+    exact = scipy.special.betaincinv(hits + 0.2, trials - hits + 0.8, 0.025)
+    return float(max(0, min(wilson, exact)))

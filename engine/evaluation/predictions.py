@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
-from scipy import special
+import scipy  # which loads its parts on use
 
 from engine.data.labels.classes import positive_of
 from engine.data.labels.names import folded
@@ -121,7 +121,7 @@ class Decision:
         return probabilities / probabilities.sum(1, np.float64, keepdims=True)
 
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
-        return special.softmax(logits, 1)
+        return scipy.special.softmax(logits, 1)
 
     def as_one_class(self, what: str) -> Self:
         """For a job or flag that findings refuse."""

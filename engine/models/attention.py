@@ -1,6 +1,7 @@
 """Gated attention over a bag of tiles (Ilse, Tomczak and Welling, 2018)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -23,15 +24,17 @@ class Attention:
     stages = 1
 
     def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
-        def dense(name: str, units: int, x: Array) -> Array:
-            return nn.Dense(units, dtype=x.dtype, name=f"stage0_{name}")(x)
+        def dense(name: str, units: int, x: Array, **start: Any) -> Array:
+            return nn.Dense(units, dtype=x.dtype, name=f"stage0_{name}", **start)(x)
 
         tiles = nn.relu(dense("tiles", self.width, x[..., :-1]))
         tiles = layers.Dropout(_DROPOUT, name="stage0_dropout")(tiles, mode)
         attention = jnp.zeros(x.shape[:2])
         if self.attends:
             signal, gate = jnp.split(dense("gates", self.width, tiles), 2, -1)
-            attention += dense("attention", 1, nn.tanh(signal) * nn.sigmoid(gate))[..., 0]
+            gated = nn.tanh(signal) * nn.sigmoid(gate)
+            # Even at first. Random attention may pass over the rare tiles, and never learn of them.
+            attention += dense("attention", 1, gated, kernel_init=nn.initializers.zeros)[..., 0]
         return Pool(name="stage0_pool")(tiles, jnp.where(x[..., -1] > 0, attention, -1e9))
 
 

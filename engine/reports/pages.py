@@ -4,8 +4,6 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
-
 from engine import storage
 
 
@@ -18,6 +16,8 @@ class Card(NamedTuple):
 
 
 def write(path: Path, template: str, **content: Any) -> None:
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

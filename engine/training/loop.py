@@ -65,9 +65,10 @@ class Loop:
     def _get_ready(self) -> None:
         """Compiles while the feeds load, so that neither counts as part of the first epoch."""
         loading = parallel.in_background(self.group.load)
-        programs = [] if self._record.finished else [(self._state, *self.group.trainer())]
-        for views in sorted({self._views(1), self._timetable.views}):
-            programs.append((self._state.variables, *self.group.scorer(views)))
+        views = sorted({self._views(1), self._timetable.views})
+        programs = [(self._state.variables, *self.group.scorer(count)) for count in views]
+        if not self._record.finished:  # last, since it takes longest to trace
+            programs.append((self._state, *self.group.trainer()))
         with self.stopwatch("compiling"):
             # Tracing needs Python's lock, but XLA does not: it works while the next is traced.
             compiling = [parallel.in_background(f.lower(own, x).compile) for own, f, x in programs]
