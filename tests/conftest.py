@@ -13,15 +13,18 @@ os.environ |= {
 }
 
 import hypothesis
+import jax
 import pytest
 from samples import class_folders, tiny
 
 import engine
+from engine import host
 from engine.commands import main
 from engine.training import devices
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+host.collect_rarely()
 devices.prepare()
 
 
@@ -34,6 +37,14 @@ def images(tmp_path_factory):
 def run(images, tmp_path_factory):
     """A finished run. Tests that change it work on a copy."""
     return engine.train(tiny(images, tmp_path_factory.mktemp("run"), report=True))
+
+
+@pytest.fixture
+def unoptimised():
+    """Halves the time of a test that compiles much and runs little."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

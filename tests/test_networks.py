@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
@@ -7,7 +8,7 @@ from safetensors.torch import save_file
 
 import engine
 from engine.benchmark.peers import torch_networks
-from engine.models import attention, introspection
+from engine.models import attention, introspection, jet
 from engine.models.kernels import CPU
 from engine.models.layers import Mode
 from engine.models.network import MODELS
@@ -72,6 +73,7 @@ def random_variables(model):
     return jax.tree.map(draw, model.shapes())
 
 
+@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("name", sorted({*MODELS} - {"resnet34", "resnet101", "resnet152"}))
 def test_exported_for_any_batch_size_a_network_agrees_with_the_cpus_kernels(name):
     config = engine.Config(model=name, image_size=20, width=8, stages=4 if name == "jet" else 1)
@@ -100,6 +102,15 @@ def test_exported_for_any_batch_size_a_network_agrees_with_the_cpus_kernels(name
 )
 def test_leading_stages_are_counted_from_the_stem_and_never_hold_the_head(name, stages, wanted):
     assert classifier(engine.Config(model=name, width=8)).layers_of(stages) == wanted.split()
+
+
+def test_jets_pooling_has_the_gradient_of_its_formula():
+    def formula(x):
+        return jnp.concatenate([x.mean((1, 2)), x[:, 1:4, 2:4].mean((1, 2)), x.max((1, 2))], 1)
+
+    x = np.random.default_rng(0).standard_normal((2, 5, 6, 3), np.float32)
+    got, wanted = (jax.jit(jax.jacrev(pool))(x) for pool in (jet.whole_centre_and_peak, formula))
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
 
 
 def test_grad_cam_is_taken_at_the_declared_feature_map():

@@ -20,6 +20,7 @@ from engine.models.layers import Dropout, Mode, Norm
 from engine.targets import OneClass
 from engine.training import devices, initial_weights, optimizers, scoring, step
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 
 

@@ -7,6 +7,7 @@ import sys
 import h5py
 import jax
 import numpy as np
+import orbax.checkpoint
 import pandas as pd
 import pytest
 from models import SHAPES, shape_folders
@@ -18,7 +19,6 @@ from engine import assembly, storage
 from engine.data.feeds.lanes import Seating
 from engine.progress import Advance, EpochEnded, quiet
 from engine.reports import pages
-from engine.runs import checkpoints
 from engine.training import sizes
 from engine.workflows.train import PlannedRun, load_data
 
@@ -208,15 +208,15 @@ def test_a_finished_run_is_left_as_it_is(run, images):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(images, tmp_path, monkeypatch):
-    saves, save = [], checkpoints.ocp.Checkpointer.save
+    saves, save = [], orbax.checkpoint.Checkpointer.save
 
-    def until_full(self, path, *arguments):
-        save(self, path, *arguments)
-        saves.append(weights(tmp_path))
+    def until_full(self, path, items):
+        save(self, path, items)
+        saves.append(np.concatenate([np.ravel(x) for x in jax.tree.leaves(items["latest"].item)]))
         if len(saves) == 2:
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(checkpoints.ocp.Checkpointer, "save", until_full)
+    monkeypatch.setattr(orbax.checkpoint.Checkpointer, "save", until_full)
     with pytest.raises(engine.PatchjetError, match="the disk is full"):
         engine.train(tiny(images, tmp_path, checkpoint_seconds=0))
     np.testing.assert_array_equal(weights(tmp_path), saves[0])

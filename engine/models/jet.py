@@ -6,6 +6,7 @@ It starts on whitened blocks of 2x2 pixels, so that no layer runs at full resolu
 from dataclasses import dataclass
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -62,4 +63,19 @@ class Jet:
 def whole_centre_and_peak(x: Array) -> Array:
     """A label may be of the whole image, of its centre (PCam's is), or of one small spot."""
     rows, columns = (slice(side // 3, side - side // 3) for side in x.shape[1:3])
-    return jnp.concatenate([x.mean((1, 2)), x[:, rows, columns].mean((1, 2)), x.max((1, 2))], 1)
+    return jnp.concatenate([x.mean((1, 2)), x[:, rows, columns].mean((1, 2)), _peak(x)], 1)
+
+
+@jax.custom_jvp
+def _peak(x: Array) -> Array:
+    """[N, H, W, C] to [N, C]."""
+    return x.max((1, 2))
+
+
+@_peak.defjvp
+def _peak_tangent(given: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """JAX's own divides by the count of values equal to the peak. XLA may compute them a second
+    time with another rounding, and then there are none."""
+    x, tangent = (own.reshape(len(own), -1, own.shape[3]) for own in (*given, *tangents))
+    first = jax.nn.one_hot(x.argmax(1), x.shape[1], dtype=x.dtype, axis=1)
+    return _peak(*given), (tangent * first).sum(1)

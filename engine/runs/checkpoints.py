@@ -2,6 +2,7 @@
 
 checkpoints/N holds `latest` (weights), `optimizer`, `record` (history and position) and, under
 early stopping, `best`. Orbax renames the folder into place when it is whole, so they all agree.
+It is imported on use, so that a new run's first step does not wait for it.
 """
 
 import contextlib
@@ -15,7 +16,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from engine.errors import PatchjetError, UserError
 from engine.models.classifier import Variables
@@ -37,6 +37,8 @@ class Record:
 
 def save(folder: Path, state: State, best: Variables | None, record: Record) -> None:
     """`state` is on the host. Without `best`, the latest weights are the ones that predict."""
+    import orbax.checkpoint as ocp
+
     kept = _numbers(folder)
     number = max(kept, default=0) + 1
     items = {
@@ -68,20 +70,20 @@ def exist(folder: Path) -> bool:
 def restore(folder: Path, like: State) -> tuple[State, Variables | None, Record] | None:
     if not (path := _newest(folder)):
         return None
-    record = Record(**_read(path, "record", ocp.args.JsonRestore()))
-    state = like._replace(variables=_arrays(path, "latest"))
+    record = Record(**_read(path, "record"))
+    state = like._replace(variables=_read(path, "latest"))
     if not record.finished:
         shape = jax.tree.structure(like._replace(variables={}))
-        rest = _arrays(path, "optimizer")
+        rest = _read(path, "optimizer")
         leaves = [rest[str(i)] for i in range(len(rest))]
         state = jax.tree.unflatten(shape, leaves)._replace(variables=state.variables)
-    return state, _arrays(path, "best") if (path / "best").exists() else None, record
+    return state, _read(path, "best") if (path / "best").exists() else None, record
 
 
 def restore_weights(folder: Path) -> Variables:
     if not (path := _newest(folder)):
         raise UserError(f"{folder.parent} has no checkpoint yet. Train it first.")
-    return _arrays(path, "best" if (path / "best").exists() else "latest")
+    return _read(path, "best" if (path / "best").exists() else "latest")
 
 
 def _rest_of(state: State) -> dict[str, np.ndarray]:
@@ -104,11 +106,10 @@ def _keep_only(folder: Path, numbers: list[int]) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _arrays(path: Path, item: str) -> Any:
-    return _read(path, item, ocp.args.PyTreeRestore())
+def _read(path: Path, item: str) -> Any:
+    import orbax.checkpoint as ocp
 
-
-def _read(path: Path, item: str, how: Any) -> Any:
+    how = ocp.args.JsonRestore() if item == "record" else ocp.args.PyTreeRestore()
     try:
         with _checkpointer() as checkpointer:
             return checkpointer.restore(path, ocp.args.Composite(**{item: how}))[item]
@@ -117,8 +118,10 @@ def _read(path: Path, item: str, how: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[ocp.Checkpointer]:
+def _checkpointer() -> Iterator[Any]:
     """One that acts alone: every process has the same weights, so none need be waited for."""
+    import orbax.checkpoint as ocp
+
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
