@@ -10,7 +10,8 @@ from jax import lax
 from engine.data.feeds.lanes import Seating
 from engine.models import kernels
 from engine.models.groups import Groups
-from engine.models.kernels import CPU, PORTABLE, winograd
+from engine.models.kernels import CPU, PORTABLE, pieces
+from engine.models.kernels.winograd import Winograd
 from engine.models.layers import Mode, Norm
 from engine.training import devices
 
@@ -27,7 +28,11 @@ def assert_same_function(ours, reference, *shapes):
 
     compiled = jax.jit(results, static_argnums=0, compiler_options=CPU.compiler_options)
     with jax.numpy_rank_promotion("raise"):
-        for got, wanted in zip(compiled(ours, *inputs), compiled(reference, *inputs), strict=True):
+        expected = compiled(reference, *inputs)
+        scored = jax.jit(ours, compiler_options=CPU.compiler_options)(*inputs)  # has its own path
+        for got, wanted in zip(
+            (*compiled(ours, *inputs), scored), (*expected, expected[0]), strict=True
+        ):
             np.testing.assert_allclose(got, wanted, atol=5e-5 * np.abs(wanted).max())
 
 
@@ -36,6 +41,7 @@ def assert_same_function(ours, reference, *shapes):
     [
         ((16, 12, 12, 8), 3, 1, "SAME"),
         ((24, 13, 10, 9), 3, 1, "VALID"),
+        ((24, 10, 11, 8), 3, 1, ((2, 0), (0, 3))),
         ((2, 3, 3, 16), 3, 1, "SAME"),
         ((2, 9, 8, 8), 3, 2, ((1, 1), (1, 1))),
         ((2, 9, 9, 8), 1, 2, "SAME"),
@@ -57,11 +63,34 @@ def test_convolution_equals_lax(shape, size, stride, padding):
     )
 
 
+@pytest.mark.parametrize(
+    ("shape", "stride", "padding"),
+    [((21, 37, 40, 8), 1, "SAME"), ((6, 90, 87, 24), 2, "VALID"), ((10, 80, 83, 3), 1, "VALID")],
+)
+def test_a_large_batch_is_convolved_and_pooled_in_pieces_as_lax_does_it_whole(
+    shape, stride, padding
+):
+    def ours(x, kernel, bias):
+        return CPU.convolve_and_pool(x, kernel, bias, stride, padding)
+
+    def reference(x, kernel, bias):
+        layout, window = ("NHWC", "HWIO", "NHWC"), (1, 2, 2, 1)
+        y = lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
+        return lax.reduce_window(
+            y + bias[None, None, None], -jnp.inf, lax.max, *[window] * 2, "VALID"
+        )
+
+    shapes = shape, (3, 3, shape[3], 24), 24
+    blanks = [np.zeros(own, np.float32) for own in shapes]
+    assert "while" in jax.jit(partial(jax.vjp, ours)).lower(*blanks).as_text()
+    assert_same_function(ours, reference, *shapes)
+
+
 @pytest.mark.parametrize("tile", [3, 4, 5, 6])
 def test_every_winograd_tile_equals_lax(tile):
     layout = ("NHWC", "HWIO", "NHWC")
     assert_same_function(
-        lambda x, k: winograd.convolve(x, k, tile),
+        partial(pieces.convolve, Winograd(tile, ((0, 0), (0, 0))), None),
         lambda x, k: lax.conv_general_dilated(x, k, (1, 1), "VALID", None, None, layout),
         (2, 14, 9, 32),
         (3, 3, 32, 5),

@@ -15,7 +15,7 @@ from jax import Array, lax
 from engine.data.feeds.lanes import Seating
 from engine.models.groups import Groups
 from engine.models.kernels import PORTABLE
-from engine.models.kernels.portable import Kernels, Margins
+from engine.models.kernels.portable import Kernels, Margins, biased
 
 FITTED = "fitted"  # variables computed once, from the training sample that `init` is given
 Colour = tuple[float, ...]  # red, green and blue, from 0 to 1
@@ -62,16 +62,17 @@ class Conv(nn.Module):
     stride: int = 1
     padding: str | Margins = "SAME"
     use_bias: bool = False
+    pool: bool = False  # 2x2: as a part of this layer, a CPU never stores the larger map
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode) -> Array:
         shape = (self.size, self.size, x.shape[3], self.filters)
         kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape)
-        y = mode.kernels.convolve(x, kernel.astype(x.dtype), self.stride, self.padding)
-        if self.use_bias:
-            bias = self.param("bias", nn.initializers.zeros, (self.filters,))
-            y += bias.astype(x.dtype)[None, None, None]
-        return y
+        bias = self.param("bias", nn.initializers.zeros, shape[3:]) if self.use_bias else None
+        kernel, on = kernel.astype(x.dtype), mode.kernels
+        if self.pool:
+            return on.convolve_and_pool(x, kernel, bias, self.stride, self.padding)
+        return biased(on.convolve(x, kernel, self.stride, self.padding), bias)
 
 
 class Norm(nn.Module):
@@ -92,6 +93,7 @@ class Norm(nn.Module):
         mean, variance = running_mean.value[None], running_variance.value[None]
         if mode.keys is not None and not mode.frozen:
             groups = mode.groups or Groups(Seating(len(x)))
+            x = mode.kernels.settled(x)
             mean, square = groups.moments(mode.kernels, x)
             variance = jnp.maximum(square - mean * mean, 0)
             for running, seen in ((running_mean, mean), (running_variance, variance)):

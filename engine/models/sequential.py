@@ -26,10 +26,9 @@ class Sequential:
             name = f"stage{number}_{type(layer).__name__.lower()}{position}"
             match layer:
                 case plan.Conv(filters, size, stride, padding):
-                    x = layers.Conv(filters, size, stride, padding, True, name=name)(x, mode)
-                    if self.blueprint[position + 1] == plan.Pool():
-                        x = mode.kernels.max_pool(x)  # the same, with a quarter of the ReLUs
-                    x = layers.relu(x)
+                    pool = self.blueprint[position + 1] == plan.Pool()  # first, for fewer ReLUs
+                    conv = layers.Conv(filters, size, stride, padding, True, pool, name=name)
+                    x = layers.relu(conv(x, mode))
                 case plan.Dense(units, activation):
                     dense = nn.Dense(units, kernel_init=GLOROT, dtype=x.dtype, name=name)
                     x = getattr(nn, activation)(dense(x))

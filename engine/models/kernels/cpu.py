@@ -1,6 +1,5 @@
 """The CPU's faster kernels. They are chosen by shape, so they need a fixed batch size."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from engine.models.kernels import norms, pooling, winograd
-from engine.models.kernels.portable import Curve, Kernels, Margins, direct
+from engine.models.kernels import norms, pieces, pooling, windows, winograd
+from engine.models.kernels.portable import Curve, Kernels, Margins, biased
+
+_settled = lax.optimization_barrier
 
 
 class CpuKernels(Kernels):
@@ -21,14 +22,14 @@ class CpuKernels(Kernels):
     free_padding = 0
 
     def settled(self, values: Any) -> Any:
-        return lax.optimization_barrier(values)
+        return _settled(values)
 
     def sum_and_squares(self, x: Array) -> tuple[Array, Array]:
         return x.sum(1), (x * x).sum(1)
 
     def scaled(self, x: Array, gain: Array, offset: Array, relu: bool) -> Array:
         gain, offset = self.settled((gain, offset))  # or they are redone for every value
-        return norms.plainly_scaled(relu, x, gain, offset)
+        return _scaled(relu, x, gain, offset)
 
     def mixed(self, x: Array, matrix: Array, offsets: Array, before: Curve, after: Curve) -> Array:
         together = math.gcd(x.size // 3, 16)  # rows of only three values would not vectorise
@@ -42,26 +43,17 @@ class CpuKernels(Kernels):
         return self.settled(winner.astype(jnp.int8)), best
 
     def scaled_and_pooled(self, x: Array, gain: Array, offset: Array) -> Array:
-        return self.max_pool(self.scaled(x, gain, offset, False))
+        return self.settled(self.max_pool(self.scaled(x, gain, offset, False)))
 
     def convolve(self, x: Array, kernel: Array, stride: int, padding: str | Margins) -> Array:
-        size, _, channels, _ = kernel.shape
-        if size == 1:
-            return x[:, ::stride, ::stride] @ kernel[0, 0]
-        if size == stride:
+        if len(kernel) == stride > 1:
             return super().convolve(x, kernel, stride, padding)
-        if x.dtype != jnp.float32:  # as tensor cores do: bfloat16 in and out, and float32 sums
-            wide, kernel = (_as_bfloat16(values.astype(jnp.float32)) for values in (x, kernel))
-            return _as_bfloat16(self.convolve(wide, kernel, stride, padding)).astype(x.dtype)
-        if isinstance(padding, str):
-            padding = tuple(lax.padtype_to_pads(x.shape[1:3], (size,) * 2, (stride,) * 2, padding))
-        x = jnp.pad(x, ((0, 0), *padding, (0, 0)))
-        if channels < 8:
-            return _of_few_channels(stride, x, kernel)
-        tile = winograd.best_tile(len(x), x.shape[1] - 2, x.shape[2] - 2)
-        if size == 3 and stride == 1 and tile:
-            return winograd.convolve(x, kernel, tile)
-        return _as_product(x, kernel, stride)
+        return _convolved(None, x, kernel, stride, padding)
+
+    def convolve_and_pool(
+        self, x: Array, kernel: Array, bias: Array | None, stride: int, padding: str | Margins
+    ) -> Array:
+        return biased(_convolved(self, x, kernel, stride, padding), bias)
 
     def attend(self, queries: Array, keys: Array, values: Array) -> Array:
         if queries.dtype != jnp.float32:
@@ -74,48 +66,40 @@ class CpuKernels(Kernels):
         return (weights @ values / weights.sum(3, keepdims=True)).swapaxes(1, 2)
 
 
+def _convolved(
+    pooler: Kernels | None, x: Array, kernel: Array, stride: int, padding: str | Margins
+) -> Array:
+    if x.dtype != jnp.float32:  # as tensor cores do: bfloat16 in and out, and float32 sums
+        wide, kernel = (_as_bfloat16(values.astype(jnp.float32)) for values in (x, kernel))
+        return _as_bfloat16(_convolved(pooler, wide, kernel, stride, padding)).astype(x.dtype)
+    size, _, channels, _ = kernel.shape
+    if isinstance(padding, str):
+        padding = tuple(lax.padtype_to_pads(x.shape[1:3], (size,) * 2, (stride,) * 2, padding))
+    method: pieces.Method = windows.Unfolded(stride, padding)
+    if channels < 8:
+        method = windows.FewChannels(stride, padding)
+    elif (size, stride) == (3, 1) and (tile := winograd.best_tile(x, padding)):
+        method = winograd.Winograd(tile, padding)
+    return pieces.convolve(method, pooler, x, kernel)
+
+
+def _scaled_backward(relu: bool, saved: tuple[Array, ...], g: Array) -> tuple[Array, ...]:
+    x, gain, _ = saved
+    groups, channels = gain.shape
+    if relu:
+        g = jnp.where(norms.plainly_scaled(False, *saved) > 0, g, 0)
+    # XLA vectorises a sum of products only if it is short.
+    short = -1, math.gcd(x.size // gain.size, 16), channels
+    values, passed = _settled([own.astype(jnp.float32).reshape(short) for own in _settled((x, g))])
+    parts = _settled(norms.sums(passed * values, passed))
+    d_x = (norms.by_group(passed, groups) * gain[:, None]).astype(x.dtype).reshape(x.shape)
+    return d_x, *(norms.by_group(part, groups).sum(1) for part in parts)
+
+
+_scaled = jax.custom_vjp(norms.plainly_scaled, nondiff_argnums=(0,))
+_scaled.defvjp(lambda *given: (norms.plainly_scaled(*given), given[1:]), _scaled_backward)
+
+
 def _as_bfloat16(x: Array) -> Array:
     """XLA would skip a mere conversion there and back."""
     return lax.reduce_precision(x, 8, 7)
-
-
-def _as_product(x: Array, kernel: Array, stride: int) -> Array:
-    """One matrix product with the unfolded windows, whose gradients are matrix products too."""
-    size = len(kernel)
-    height, width = (side - size + 1 for side in x.shape[1:3])
-    windows = [
-        x[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)
-    ]
-    return jnp.concatenate(windows, 3) @ kernel.reshape(-1, kernel.shape[3])
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _of_few_channels(stride: int, x: Array, kernel: Array) -> Array:
-    """With few channels XLA's convolution is the fastest, but not its gradient for the kernel."""
-    return direct(stride, "VALID", x, kernel)
-
-
-def _planar_backward(stride: int, saved: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
-    x, kernel = saved
-    (d_x,) = jax.linear_transpose(lambda x: direct(stride, "VALID", x, kernel), x)(g)
-    unfolded = _planar_windows(x, len(kernel), stride, *g.shape[1:3])
-    return d_x, (unfolded @ g.reshape(-1, g.shape[3])).reshape(kernel.shape)
-
-
-_of_few_channels.defvjp(lambda *given: (_of_few_channels(*given), given[1:]), _planar_backward)
-
-
-def _planar_windows(x: Array, size: int, stride: int, height: int, width: int) -> Array:
-    """[size * size * C, N * height * width], copied in long runs: by plane, and axis by axis."""
-    count, _, _, channels = x.shape
-    rows, columns = (side + (size - 1) // stride for side in (height, width))
-    extra = (0, stride * rows - x.shape[1], 0), (0, stride * columns - x.shape[2], 0)
-    x = lax.pad(x, np.float32(0), [(0, 0, 0), *extra, (0, 0, 0)])
-    x = x.reshape(count, rows, stride, columns, stride, channels)
-    planes = lax.optimization_barrier(x.transpose(4, 2, 5, 0, 1, 3))  # one for each phase
-    shifted = [planes[j % stride, ..., j // stride :][..., :width] for j in range(size)]
-    planes = lax.optimization_barrier(jnp.stack(shifted, 1)).reshape(stride, -1, rows * width)
-    shifted = [
-        planes[i % stride, :, i // stride * width :][:, : height * width] for i in range(size)
-    ]
-    return lax.optimization_barrier(jnp.stack(shifted)).reshape(size * size * channels, -1)

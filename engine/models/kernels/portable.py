@@ -48,6 +48,11 @@ class Kernels:
         # Also for k = 1: as a matrix product, ResNet's scoring crashes XLA's GPU compiler.
         return direct(stride, padding, x, kernel)
 
+    def convolve_and_pool(
+        self, x: Array, kernel: Array, bias: Array | None, stride: int, padding: str | Margins
+    ) -> Array:
+        return self.max_pool(biased(self.convolve(x, kernel, stride, padding), bias))
+
     def attend(self, queries: Array, keys: Array, values: Array) -> Array:
         """Softmax attention on [N, tokens, heads, size]."""
         return jax.nn.dot_product_attention(queries, keys, values)
@@ -73,6 +78,10 @@ class Kernels:
             within = lax.slice_in_dim(jnp.maximum(first, second), 0, -1, axis=axis)
             x = jnp.maximum(within, lax.slice_in_dim(first, 1, None, axis=axis))
         return x
+
+
+def biased(x: Array, bias: Array | None) -> Array:
+    return x if bias is None else x + bias.astype(x.dtype)[None, None, None]
 
 
 def direct(stride: int, padding: str | Margins, x: Array, kernel: Array) -> Array:

@@ -6,14 +6,17 @@ See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks", 2015.
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.polynomial import polynomial
+
+from engine.models.kernels.portable import Margins
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with more, float32 would lose too many digits
 _KERNEL_IN_TILES = 40  # transforming the kernel costs as much as this many tiles, for any batch
@@ -24,7 +27,7 @@ _settled = lax.optimization_barrier
 
 class _Transforms(NamedTuple):
     inputs: np.ndarray  # [m + 2, m + 2]
-    kernel: np.ndarray  # [m + 2, 3]
+    kernel: np.ndarray  # [(m + 2)^2, 9], for both axes
     outputs: np.ndarray  # [m, m + 2]
 
 
@@ -39,74 +42,111 @@ def _transforms(tile: int) -> _Transforms:
     def evaluating(terms: int) -> np.ndarray:
         return np.vstack([polynomial.polyvander(points, terms - 1), np.eye(terms)[-1]])
 
+    kernel = evaluating(3) / np.array([*scales, 1])[:, None]
     return _Transforms(
         np.array([*inputs, polynomial.polyfromroots(points)], np.float32),
-        (evaluating(3) / np.array([*scales, 1])[:, None]).astype(np.float32),
+        np.kron(kernel, kernel).astype(np.float32),
         evaluating(tile).T.astype(np.float32),
     )
 
 
-def best_tile(count: int, height: int, width: int) -> int:
-    """The m that gives these outputs at least cost, or 0 if the direct way is cheaper."""
+def best_tile(x: Array, margins: Margins) -> int:
+    """The m that convolves [N, H, W, C] at least cost, or 0 if the direct way is cheaper."""
+    count, sides = len(x), _output_sides(x, margins)
     costs = {
-        m: (m + 2) ** 2 * (count * -(-height // m) * -(-width // m) + _KERNEL_IN_TILES)
+        m: (m + 2) ** 2 * (count * math.prod(_tiles(m, sides)) + _KERNEL_IN_TILES)
         for m in range(3, len(_POINTS))
     }
-    costs[0] = 9 * count * height * width * 2 // 3  # which needs no transforms
+    costs[0] = 9 * count * math.prod(sides) * 3 // 4  # which needs no transforms
     return min(costs, key=costs.__getitem__)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def convolve(x: Array, kernel: Array, tile: int) -> Array:
-    """x [N, H, W, C] and kernel [3, 3, C, K] to [N, H - 2, W - 2, K]."""
-    height, width = x.shape[1] - 2, x.shape[2] - 2
-    x = jnp.pad(x, ((0, 0), (0, -height % tile), (0, -width % tile), (0, 0)))
-    one_axis = _transforms(tile).kernel
-    both_axes = np.kron(one_axis, one_axis)
-    spectrum = (both_axes @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
-    return _convolve_tiles(tile, x, spectrum)[:, :height, :width]
+@dataclass(frozen=True)
+class Winograd:
+    tile: int
+    margins: Margins
+    in_one_pass = False
+
+    def weights(self, kernel: Array) -> Array:
+        """Its spectrum, [(m + 2)^2, C, K]."""
+        return (_transforms(self.tile).kernel @ kernel.reshape(9, -1)).reshape(
+            -1, *kernel.shape[2:]
+        )
+
+    def kernel_gradient(self, d_weights: Array) -> Array:
+        matrix = _transforms(self.tile).kernel.T
+        return (matrix @ lax.collapse(d_weights, 1)).reshape(3, 3, *d_weights.shape[1:])
+
+    def fewest_images(self, x: Array, weights: Array) -> float:
+        return max(64, min(weights.shape[1:])) / math.prod(_tiles(self.tile, x.shape[1:3]))
+
+    def values_between(self, x: Array, weights: Array) -> int:
+        points, channels, filters = weights.shape
+        return len(x) * math.prod(_tiles(self.tile, x.shape[1:3])) * points * (channels + filters)
+
+    def forward(self, x: Array, weights: Array) -> Array:
+        (inputs, _, outputs), sides = _transforms(self.tile), _output_sides(x, self.margins)
+        tiles = _to_spectra(inputs, x, [before for before, _ in self.margins], sides)
+        return _from_spectra(outputs, tiles @ weights, sides)
+
+    def backward(self, x: Array, weights: Array, g: Array) -> tuple[Array, Array]:
+        """Mirrored, both gradients are convolutions of `g`, and share its spectra.
+
+        The second is the spectrum's only in that it transforms back into the kernel's gradient.
+        """
+        (inputs, _, outputs), sides = _transforms(self.tile), x.shape[1:3]
+        g = _to_spectra(inputs[:, ::-1], g, [2 - before for before, _ in self.margins], sides)
+        d_x = _from_spectra(outputs[::-1], jnp.einsum("ptk,pck->ptc", g, weights), sides)
+        return d_x, _to_planar_spectra(outputs[::-1].T, x) @ g
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _convolve_tiles(tile: int, x: Array, spectrum: Array) -> Array:
-    return _forward(tile, x, spectrum)[0]
+def _output_sides(x: Array, margins: Margins) -> list[int]:
+    return [side + sum(own) - 2 for side, own in zip(x.shape[1:3], margins, strict=True)]
 
 
-def _forward(tile: int, x: Array, spectrum: Array) -> tuple[Array, tuple[Array, Array]]:
-    count, rows, columns = len(x), (x.shape[1] - 2) // tile, (x.shape[2] - 2) // tile
-    inputs, _, outputs = _transforms(tile)
-    tiles = _to_spectra(inputs, x, tile)
-    y = (tiles @ spectrum).reshape(tile + 2, tile + 2, count, rows, columns, -1)
-    y = _settled(_mix(outputs, list(y), 3))  # [m + 2, N, rows, m, columns, K]
-    y = _mix(outputs, list(y), 4)
-    return y.reshape(count, tile * rows, tile * columns, -1), (tiles, spectrum)
+def _tiles(tile: int, sides: Sequence[int]) -> list[int]:
+    return [-(-side // tile) for side in sides]
 
 
-def _backward(tile: int, saved: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    """The kernel's gradient, XLA's slowest part, is one more product with the saved tiles."""
-    tiles, spectrum = saved
-    count, rows, columns = len(gradient), gradient.shape[1] // tile, gradient.shape[2] // tile
-    inputs, _, outputs = _transforms(tile)
-    g = _to_spectra(outputs.T, gradient, tile)
-    d_spectrum = jnp.einsum("ptc,ptk->pck", tiles, g)
-    d_tiles = jnp.einsum("ptk,pck->ptc", g, spectrum)
-    d_tiles = d_tiles.reshape(tile + 2, tile + 2, count, rows, columns, -1)
-    return _overlap(inputs.T, _overlap(inputs.T, d_tiles, 2), 2), d_spectrum
+def _covered(x: Array, tile: int, before: Sequence[int], sides: Sequence[int], more: int) -> Array:
+    """`x` with zeros `before` it, and after it up to whole tiles over `sides`, and `more`."""
+    each = zip(before, _tiles(tile, sides), x.shape[1:3], strict=True)
+    margins = [(first, count * tile + more - first - side, 0) for first, count, side in each]
+    return lax.pad(x, np.float32(0), [(0, 0, 0), *margins, (0, 0, 0)])
 
 
-_convolve_tiles.defvjp(_forward, _backward)
-
-
-def _to_spectra(matrix: np.ndarray, x: Array, tile: int) -> Array:
-    """[N, H, W, C] to [(m + 2)^2, tiles, C]."""
+def _to_spectra(matrix: np.ndarray, x: Array, before: Sequence[int], sides: Sequence[int]) -> Array:
+    """[N, H, W, C] to [(m + 2)^2, tiles, C], for tiles that overlap."""
+    tile = len(matrix) - 2
 
     def phases(x: Array, axis: int) -> list[Array]:
-        reach = x.shape[axis] - matrix.shape[1] + 1
-        return [lax.slice_in_dim(x, i, i + reach, tile, axis) for i in range(matrix.shape[1])]
+        reach = x.shape[axis] - len(matrix) + 1
+        return [lax.slice_in_dim(x, i, i + reach, tile, axis) for i in range(len(matrix))]
 
-    x = _mix(matrix, phases(_settled(x), 1), 1)  # [N, m + 2, rows, W, C]: an image stays in cache
-    x = _mix(matrix, phases(_settled(x).swapaxes(0, 1), 3), 1)
+    x = _settled(_covered(x, tile, before, sides, 2))
+    bands = _mix(matrix, phases(lax.collapse(x, 2), 1), 2)  # [N, rows, m + 2, W C]
+    x = _settled(bands).reshape(*bands.shape[:3], *x.shape[2:])
+    x = _mix(matrix, phases(jnp.moveaxis(x, 2, 0), 3), 1)
     return _settled(x).reshape(len(matrix) ** 2, -1, x.shape[-1])
+
+
+def _to_planar_spectra(matrix: np.ndarray, x: Array) -> Array:
+    """[N, H, W, C] to [(m + 2)^2, C, tiles], the order that XLA multiplies fastest. No overlap."""
+    (count, *sides, channels), tile = x.shape, matrix.shape[1]
+    rows, columns = _tiles(tile, sides)
+    x = _covered(x, tile, (0, 0), sides, 0).reshape(count * rows, tile, columns, tile, channels)
+    x = _settled(x.transpose(1, 3, 4, 0, 2).reshape(tile, tile, -1))
+    x = matrix @ (jnp.broadcast_to(matrix, (tile, *matrix.shape)) @ x).reshape(tile, -1)
+    return _settled(x).reshape(len(matrix) ** 2, channels, -1)
+
+
+def _from_spectra(matrix: np.ndarray, y: Array, sides: Sequence[int]) -> Array:
+    """[(m + 2)^2, tiles, K] to [N, *sides, K]."""
+    (tile, points), filters = matrix.shape, y.shape[2]
+    rows, columns = _tiles(tile, sides)
+    y = _settled(_mix(matrix, list(y.reshape(points, points, -1, columns * filters)), 2))
+    y = _mix(matrix, list(y.reshape(points, -1, filters)), 1)  # [N rows m columns, m, K]
+    return y.reshape(-1, tile * rows, tile * columns, filters)[:, : sides[0], : sides[1]]
 
 
 def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
@@ -123,18 +163,3 @@ def _mix(matrix: np.ndarray, parts: Sequence[Array], axis: int) -> Array:
         for column, part in zip(matrix.T, parts, strict=True)
     )
     return functools.reduce(lax.add, terms)
-
-
-def _overlap(matrix: np.ndarray, spectra: Array, axis: int) -> Array:
-    """The transpose of one input pass: n tiles of m + 2 add up to m n + 2 positions."""
-    tile = len(matrix) - 2
-    whole = _settled(_mix(matrix, list(spectra), axis + 1))
-
-    def padded(across: tuple[int, int], within: tuple[int, int]) -> Array:
-        margins = [(0, 0, 0)] * whole.ndim
-        margins[axis : axis + 2] = (*across, 0), (*within, 0)
-        return lax.pad(whole, np.float32(0), margins)
-
-    # Each tile's own m positions, and the last two of the tile before it.
-    summed = _settled(padded((0, 1), (0, -2)) + padded((1, 0), (-tile, tile - 2)))
-    return lax.slice_in_dim(lax.collapse(summed, axis, axis + 2), 0, 2 - tile, axis=axis)
