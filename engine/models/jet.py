@@ -46,9 +46,9 @@ class Jet:
 
     def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
         def conv(x: Array, suffix: str, filters: int, pool: bool = False) -> Array:
+            layer = layers.Conv(filters, name=f"stage{number}_conv{suffix}")
             # Pooling first leaves a quarter of the values to BatchNorm and ReLU.
-            pool = pool and min(x.shape[1:3]) > 1
-            x = layers.Conv(filters, pool=pool, name=f"stage{number}_conv{suffix}")(x, mode)
+            x = layer.and_pool(x, mode) if pool and min(x.shape[1:3]) > 1 else layer(x, mode)
             return layers.Norm(then="relu", name=f"stage{number}_bn{suffix}")(x, mode)
 
         if number == 0:

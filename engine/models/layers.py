@@ -62,17 +62,21 @@ class Conv(nn.Module):
     stride: int = 1
     padding: str | Margins = "SAME"
     use_bias: bool = False
-    pool: bool = False  # 2x2: as a part of this layer, a CPU never stores the larger map
 
     @nn.compact
-    def __call__(self, x: Array, mode: Mode) -> Array:
+    def __call__(self, x: Array, mode: Mode, pool: bool = False) -> Array:
         shape = (self.size, self.size, x.shape[3], self.filters)
         kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape)
         bias = self.param("bias", nn.initializers.zeros, shape[3:]) if self.use_bias else None
         kernel, on = kernel.astype(x.dtype), mode.kernels
-        if self.pool:
+        if pool:
             return on.convolve_and_pool(x, kernel, bias, self.stride, self.padding)
         return biased(on.convolve(x, kernel, self.stride, self.padding), bias)
+
+    @nn.nowrap
+    def and_pool(self, x: Array, mode: Mode) -> Array:
+        """2x2. Training need not store the layer's own output, which `explain` shows."""
+        return mode.kernels.max_pool(self(x, mode)) if mode.keys is None else self(x, mode, True)
 
 
 class Norm(nn.Module):

@@ -27,8 +27,8 @@ class Sequential:
             match layer:
                 case plan.Conv(filters, size, stride, padding):
                     pool = self.blueprint[position + 1] == plan.Pool()  # first, for fewer ReLUs
-                    conv = layers.Conv(filters, size, stride, padding, True, pool, name=name)
-                    x = layers.relu(conv(x, mode))
+                    conv = layers.Conv(filters, size, stride, padding, True, name=name)
+                    x = layers.relu(conv.and_pool(x, mode) if pool else conv(x, mode))
                 case plan.Dense(units, activation):
                     dense = nn.Dense(units, kernel_init=GLOROT, dtype=x.dtype, name=name)
                     x = getattr(nn, activation)(dense(x))
