@@ -60,6 +60,16 @@ def locations(index: pd.DataFrame) -> list[Location]:
     return list(map(Location, *(index[field].tolist() for field in Location._fields)))
 
 
+def digest(index: pd.DataFrame) -> str:
+    """It changes when any of these files does, or their names or order."""
+    hashed = xxhash.xxh3_128()
+    for field in ("id", "file"):
+        hashed.update("\0".join([*index[field].tolist(), ""]).encode(errors="surrogatepass"))
+    for field in ("offset", "size", "stamp"):
+        hashed.update(repr(index[field].tolist()).encode())
+    return hashed.hexdigest()
+
+
 def as_index(found: list[Location]) -> pd.DataFrame:
     _require_utf8([location.id for location in found])
     return pd.DataFrame(found, columns=list(Location._fields)).astype({"id": str})

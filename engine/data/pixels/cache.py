@@ -64,8 +64,7 @@ class Slot(NamedTuple):
     ) -> tuple[Survey, stores.Store]:
         folder, size = host.cache_folder(self.cache_dir, "pixels"), math.prod(self.form.shape)
         slot = self._name
-        states = [index[field].tolist() for field in ("id", *Location._fields[2:])]
-        entry = folder / f"{slot}-{_hash((_VERSION, cv2.__version__, states))}"
+        entry = folder / f"{slot}-{_hash((_VERSION, cv2.__version__, files.digest(index)))}"
 
         def store(within: Path) -> stores.Store:
             if keep_pixels:

@@ -1,5 +1,6 @@
 """From --data to an index: one row per example, with id, label, group, split and location."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from engine.data.labels.columns import Reading
 from engine.data.labels.folders import Layout
 from engine.data.labels.linking import Linker
 from engine.data.labels.metadata import CANDIDATES, describing, no_match
-from engine.data.sources import extras, feature_files, hdf5, npy, shards, tabular
+from engine.data.sources import extras, feature_files, hdf5, indexes, npy, shards, tabular
 from engine.errors import UserError
 
 _OUTSIDE = r"/|\.\./"
@@ -58,9 +59,17 @@ class Source:
         return tables.read(files.locations(found)[0])
 
     def images(self) -> pd.DataFrame:
+        itself = files.of_file(self.path, "")  # before it is read, if it is a table
         images, named, others = self._contents()
         if "label" in images:
             return images
+        rest = (self.reading, others, named and itself)
+        labelled = functools.partial(self._labelled, images, named, others)
+        return indexes.remembered(self.path, self.cache_dir, images, rest, labelled)
+
+    def _labelled(
+        self, images: pd.DataFrame, named: tables.Table | None, others: list[files.Location]
+    ) -> pd.DataFrame:
         why = extras.reasons(images)
         kept = images[why == ""].reset_index(drop=True)
         texts = dict.fromkeys(("label", "label_source", "group", "group_source", "split"), "")
