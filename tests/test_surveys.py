@@ -97,7 +97,8 @@ def test_fingerprints_do_not_depend_on_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "keep"), [(".png", True), (".jpg", True), (".jpg", False)])
-def test_flipped_and_turned_copies_form_sets(tmp_path, suffix, keep):
+def test_flipped_and_turned_copies_form_sets(tmp_path, suffix, keep, monkeypatch):
+    monkeypatch.setattr(decode.PixelFormat, "chunk", 2)  # so that some hold no JPEG
     rng = np.random.default_rng(0)
     for number in range(12):
         image = scene(rng, 70)[:, :61]

@@ -1,6 +1,7 @@
 """What one pass over a data set's files learns about each, while it writes their inputs."""
 
 import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -45,8 +46,8 @@ def of_decoded(batch: decode.Decoded, pixels: Path | None, start: int) -> Survey
             host.advise(cached.fileno(), "DONTNEED", offset, batch.pixels.nbytes)
     survey = dict(zip(_HASHES, (batch.digests, batch.fingerprints), strict=True))
     survey |= {"height": batch.sizes[:, 0], "width": batch.sizes[:, 1], "lossy": batch.lossy}
-    survey |= {"brightest": batch.brightest, "thumbnail": copies.thumbnails(batch.pixels)}
-    survey |= {"patient_hash": batch.patients}
+    small = copies.thumbnails(batch.pixels) if batch.lossy.any() else _no_thumbnails(count)
+    survey |= {"brightest": batch.brightest, "thumbnail": small, "patient_hash": batch.patients}
     problems = np.array([str(batch.problems.get(row, "")) for row in range(count)], object)
     return survey | {"count": np.ones(count, int), "problem": problems}
 
@@ -78,7 +79,12 @@ def _cut_tiles(location: Location, tiling: slides.Tiling, cached: IO[bytes]) -> 
         seen["problem"] = str(problem)
     types = {"problem": object, **dict.fromkeys((*_HASHES, "patient_hash"), np.uint64)}
     survey = {name: np.array([value], types.get(name)) for name, value in seen.items()}
-    return survey | {"thumbnail": np.zeros((1, 8, 8), np.uint8)}
+    return survey | {"thumbnail": _no_thumbnails(1)}
+
+
+def _no_thumbnails(count: int) -> np.ndarray:
+    """Only data with a JPEG among it needs any, and then those that are missing are made."""
+    return np.zeros((count, 8, 8), np.uint8)
 
 
 def with_copy_sets(survey: Survey, source: stores.Store) -> Survey:
@@ -86,6 +92,11 @@ def with_copy_sets(survey: Survey, source: stores.Store) -> Survey:
     thumbnails, lossy = survey.pop("thumbnail"), survey.pop("lossy")
     pairs = [rows[copies.equal(survey[name][rows])] for name in _HASHES]
     rows = rows[~np.isin(rows, np.concatenate(pairs)[:, 0])]  # one of each
+    missing: Any = rows[lossy.any() & ~thumbnails[rows].any(axis=(1, 2))]
+    chunks = parallel.chunks(missing, max(1, 2**22 // math.prod(source.shape)))
+    made = parallel.in_threads(lambda some: copies.thumbnails(stores.read(source, some)), chunks)
+    for some, small in zip(chunks, made, strict=True):
+        thumbnails[some] = small
     again = copies.saved_again(
         thumbnails[rows], lossy[rows], lambda n: stores.read(source, rows[[n]])[0]
     )
