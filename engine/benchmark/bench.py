@@ -15,6 +15,7 @@ from engine.benchmark.workloads import Workloads
 from engine.progress import Note, Progress
 
 Contenders = dict[str, Any]  # by name, a function that runs it once and gives its Result
+Jobs = dict[str, tuple[str, Job]]  # by name, a program and what it is to do
 Results = dict[str, Result]
 
 
@@ -29,10 +30,22 @@ class Bench:
     progress: Progress
     rows: list[dict[str, Any]] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
+    tuning: dict[str, Any] = field(default_factory=dict)  # the settings that peers tried
     caveat: str = ""  # begins every title
+    only: str = ""  # words of the rows to measure, and with a minus of those to leave out
 
     def __post_init__(self) -> None:
         self.workloads, self.cache = Workloads(self.data, self.scratch), self.fresh()
+
+    def wants(self, *titles: str) -> bool:
+        """Whether any of these rows is to be measured."""
+        words = [word.strip().lower() for word in self.only.split(";") if word.strip()]
+        unwanted = [word[1:] for word in words if word.startswith("-")]
+        wanted = [word for word in words if not word.startswith("-")] or [""]
+        return any(
+            any(word in title for word in wanted) and not any(word in title for word in unwanted)
+            for title in map(str.lower, titles)
+        )
 
     def fresh(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -42,6 +55,16 @@ class Bench:
 
     def jobs(self, job: Job, *contenders: str, cold: bool = False) -> Contenders:
         return {name: functools.partial(self.job, job, name, cold) for name in contenders}
+
+    def once(self, job: Job, contender: str) -> Contenders:
+        """For a peer that is too slow to repeat, and too far behind for that to matter."""
+        return {contender: functools.cache(functools.partial(self.job, job, contender))}
+
+    def rates(self, title: str, jobs: Jobs) -> Results:
+        """A row of warm speeds. Each process starts once, and they take turns at timed bursts."""
+        running = {n: processes.started(*own, self.cache, self.repeats) for n, own in jobs.items()}
+        self.row(title, RATE, results := processes.in_turns(running))
+        return results
 
     def command(self, *arguments: str, cold: bool = False, status: int = 0) -> Result:
         """patchjet's command line, as a user calls it."""
@@ -85,12 +108,17 @@ class Bench:
             row["speedup"] = min(peers) / ours if figure == "seconds" else ours / max(peers)
         self.rows.append(row)
         about = {"suite": self.suite, "data": self.data or "synthetic", "repeats": self.repeats}
-        storage.write_json(self.output, about | processes.machine() | {"rows": self.rows})
+        measured = {"rows": self.rows, "tuning": self.tuning}
+        storage.write_json(self.output, about | processes.machine() | measured)
         self.say(line(row))
 
     def say(self, text: str) -> None:
         self.lines.append(text)
         self.progress(Note(text))
+
+
+def alike(job: Job, *contenders: str) -> Jobs:
+    return {name: (name, job) for name in contenders}
 
 
 def line(row: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,13 +14,14 @@ import numpy as np
 import psutil
 
 from engine import assembly, host, parallel, recipes
-from engine.benchmark.job import RATE, Job, Result, serve, step_rate
+from engine.benchmark.job import RATE, Job, Result, serve, step_rate, work_rate
 from engine.benchmark.programs import Programs
 from engine.config import Config
 from engine.data import dataset, files, sources
 from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Batch, Lanes
 from engine.data.pixels import decode
+from engine.data.sources import feature_files
 from engine.data.stores import InMemory
 from engine.progress import Advance, EpochEnded, Event, quiet
 from engine.training import devices, dispatch, initial_weights
@@ -44,7 +46,8 @@ def _steps(
     config = recipes.configure(job.recipe) if job.recipe else config
     config = config.replace(precision=precision, batch_size=job.batch_size, width=job.width)
     sharding, rows = devices.by_lane(job.batch_size, most_devices), np.arange(job.batch_size)
-    programs = Programs(config, sharding, batches * job.batch_size)
+    transformer = "dinov2-small" if config.model == "vit" else ""
+    programs = Programs(config, sharding, batches * job.batch_size, transformer)
     step, store = programs.step, InMemory(_random_images(job, job.batch_size))
     examples = (np.tile(column, batches) for column in (rows, rows % 2, np.ones(len(rows))))
     feed = feeds.ResidentFeed(store, Batch(*examples), programs.lanes, sharding)
@@ -201,18 +204,65 @@ def arrays(job: Job) -> Result:
     return {RATE: _rate(lambda: model.predict(images), len(images))}
 
 
-def slide(job: Job) -> Result:
-    """Tiles a second on the slide in the run's parent folder."""
-    model, counted = load(job.manifest), [0]
-    model.predict(_random_images(job, 2048))  # compiles
+def _tiles_scored(model: Any, slide: str, maps: Path | None = None) -> int:
+    counted = [0]
 
     def watch(event: Event) -> None:
         if isinstance(event, Advance) and event.unit == "tiles":
             counted[0] = event.total
 
+    model.predict(slide, watch, maps)
+    return counted[0]
+
+
+def slide(job: Job) -> Result:
+    model = load(job.pretrained)
+    model.predict(_random_images(job, 2048))  # compiles
     started = time.perf_counter()
-    model.predict(os.path.join(os.path.dirname(job.manifest), "slide.tiff"), watch)
-    return {RATE: counted[0] / (time.perf_counter() - started)}
+    return {RATE: _tiles_scored(model, job.manifest) / (time.perf_counter() - started)}
+
+
+def _whole(work: Callable[[Job, Path], int]) -> Callable[[Job], Result]:
+    """`work` gets an empty folder each time, so that it finds nothing done but compiling."""
+
+    def once(job: Job) -> int:
+        return work(job, Path(tempfile.mkdtemp(dir=os.environ["XDG_CACHE_HOME"])))
+
+    return lambda job: work_rate(functools.partial(once, job))
+
+
+def _decode(job: Job, folder: Path) -> int:
+    config = recipes.configure("images", data=job.manifest, cache_dir=folder, channels=1)
+    found, inputs = assembly.find(config)
+    return len(inputs.load(found, True, quiet).index)
+
+
+def _embed(job: Job, folder: Path) -> int:
+    from engine.workflows.embed import embed
+
+    given = {"encoder": job.pretrained, "data": job.manifest, "image_size": job.image_size}
+    embed(recipes.configure("slides", **given), folder)
+    return feature_files.at(folder / "features.h5").shape[0]
+
+
+def _trained(job: Job, folder: Path, recipe: str, **settings: Any) -> Any:
+    given = {"data": job.manifest, "workdir": folder / "run", "cache_dir": folder, "report": False}
+    return train(recipes.configure(recipe, **given, **settings))
+
+
+def _bags(job: Job, folder: Path) -> int:
+    settings = {"epochs": job.epochs, "width": job.width, "batch_size": job.batch_size}
+    return len(_trained(job, folder, "slides", **settings).examples())
+
+
+def _train_and_evaluate(job: Job, folder: Path) -> int:
+    """With a network so small that it does not hide what labels and scores cost."""
+    from engine.workflows.evaluate import evaluate
+
+    small = {"image_size": job.image_size, "width": 8, "stages": 2, "batch_size": 64}
+    run = _trained(job, folder, "images", epochs=1, optimizer="adamw", **small)
+    evaluate(run.path, report=False)
+    return len(run.examples())
 
 
 if __name__ == "__main__":
@@ -226,6 +276,11 @@ if __name__ == "__main__":
         read=read,
         arrays=arrays,
         slide=slide,
+        map=_whole(lambda job, maps: _tiles_scored(load(job.pretrained), job.manifest, maps)),
+        decode=_whole(_decode),
+        embed=_whole(_embed),
+        bags=_whole(_bags),
+        train_and_evaluate=_whole(_train_and_evaluate),
         step=lambda job: step_rate(*_steps(job, "auto")),
         step_on_one_device=lambda job: step_rate(*_steps(job, "auto", 1)),
         load=load_only,

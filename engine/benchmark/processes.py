@@ -8,16 +8,17 @@ import json
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 from engine import host, storage
-from engine.benchmark.job import Job, Result
+from engine.benchmark.job import TURNS, Job, Result
 from engine.errors import PatchjetError
 
 # A contender's program, and the packages that it cannot run without.
@@ -26,16 +27,33 @@ _PROGRAMS = {
     "keras": ("engine.benchmark.peers.keras_peer", ("tensorflow", "keras", "PIL")),
     "pytorch": ("engine.benchmark.peers.torch_peer", ("torch",)),
     "tf.data": ("engine.benchmark.peers.tfdata_peer", ("tensorflow",)),
+    "onnxruntime": ("engine.benchmark.peers.runtime_peer", ("onnxruntime",)),
+    "openvino": ("engine.benchmark.peers.runtime_peer", ("openvino",)),
+    "pydicom": ("engine.benchmark.peers.pydicom_peer", ("pydicom",)),
 }
-_PACKAGES = ("jax", "flax", "optax", "numpy", "tensorflow", "tensorflow-cpu", "keras", "torch")
+_PACKAGES = ["jax", "flax", "optax", "numpy", "tensorflow", "tensorflow-cpu", "keras", "torch"]
+_PACKAGES += ["onnxruntime", "openvino"]
+_VECTORS = {"amx_tile": "AMX", "avx512f": "AVX-512", "avx2": "AVX2", "sve": "SVE", "asimd": "NEON"}
+Running = Generator[None, None, Result]  # yields whenever its process waits for a turn
+
+
+def _processor() -> Result:
+    """A virtual machine's name for it may say little, so its family and model go along."""
+    stated: dict[str, str] = {}
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+        stated = {line.split(":")[0].strip(): line.partition(":")[2].strip() for line in lines}
+    flags = stated.get("flags", stated.get("Features", "")).split()
+    return {
+        "processor": stated.get("model name", platform.processor()),
+        "family": stated.get("cpu family"),
+        "model": stated.get("model"),
+        "vectors": [name for flag, name in _VECTORS.items() if flag in flags],
+    }
 
 
 def machine() -> Result:
     """The hardware and versions that a figure belongs to."""
-    processor = platform.processor()
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next(line for line in lines if "model name" in line).split(":")[1].strip()
     gpus = []
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
@@ -44,12 +62,31 @@ def machine() -> Result:
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    hardware = {"processor": processor, "cores": host.cores(), "gpus": gpus}
+    hardware = _processor() | {"cores": host.cores(), "gpus": gpus}
     return {"hardware": hardware, "versions": versions}
 
 
 def run_python(arguments: list[str], cache: Path, status: int = 0, **variables: str) -> Result:
     """Wall time, peak memory and output of a Python process that keeps its caches in `cache`."""
+    return in_turns({"": _running(arguments, cache, status, **variables)})[""]
+
+
+def in_turns(processes: dict[str, Running]) -> dict[str, Result]:
+    """Lets one process run at a time, each until it waits or ends."""
+    results: dict[str, Result] = {}
+    with contextlib.ExitStack() as stack:
+        for process in processes.values():
+            stack.callback(process.close)
+        while waiting := [name for name in processes if name not in results]:
+            for name in waiting:
+                try:
+                    next(processes[name])
+                except StopIteration as ended:
+                    results[name] = ended.value
+    return {name: results[name] for name in processes}
+
+
+def _running(arguments: list[str], cache: Path, status: int = 0, **variables: str) -> Running:
     environment = {
         **{variable: str(value) for (variable, _), value in host.ALLOCATOR.items()},
         "HF_HOME": str(host.user_cache().parent / "huggingface"),  # downloads are not timed twice
@@ -63,7 +100,15 @@ def run_python(arguments: list[str], cache: Path, status: int = 0, **variables: 
         start = time.perf_counter()
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, stdout=output, stderr=log, env=environment)
-        _, ending, usage = os.wait4(process.pid, 0)
+        try:
+            while os.WIFSTOPPED((ended := os.wait4(process.pid, os.WUNTRACED))[1]):
+                yield
+                os.kill(process.pid, signal.SIGCONT)
+        except BaseException:  # a stopped process would stay for ever
+            process.kill()
+            process.wait()
+            raise
+        _, ending, usage = ended
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(ending)
         output.seek(0)
@@ -75,11 +120,21 @@ def run_python(arguments: list[str], cache: Path, status: int = 0, **variables: 
 
 
 def run_job(contender: str, job: Job, cache: Path) -> Result:
+    return in_turns({contender: started(contender, job, cache)})[contender]
+
+
+def started(contender: str, job: Job, cache: Path, turns: int = 0) -> Running:
+    """With `turns`, it waits before each of so many timed bursts."""
     program, needs = _PROGRAMS[contender]
     for package in needs:
         if importlib.util.find_spec(package) is None:
             return {"missing": f"{package} is not installed"}
-    result = run_python(["-m", program, json.dumps(job)], cache)
+    arguments = ["-m", program, json.dumps(job._replace(runtime=contender))]
+    # Those that take turns share a GPU's memory.
+    shared = {TURNS: str(turns), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if turns else {}
+    result = yield from _running(arguments, cache, 0, **shared)
+    if turns:
+        del result["seconds"]  # most of which it waited
     return json.loads(result.pop("output").splitlines()[-1]) | result
 
 

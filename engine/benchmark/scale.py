@@ -44,43 +44,61 @@ def commands(bench: Bench) -> None:
 
 
 def full_size(bench: Bench) -> None:
-    data = bench.workloads.folder(bench.examples or 220_025)
-    _first_pass(bench, data)
-    bench.job(Job("resident", bench.workloads.folder(160).path))  # compiles the step
-    feeds = {f: functools.partial(bench.job, Job(f, data.path)) for f in ("stream", "resident")}
-    results = bench.measure(feeds)
-    bench.row("cnn7_bn by feed", RATE, results)
-    bench.row("warm start", "first_step_seconds", results)
-    tasks = {"patchjet": "load_cached", "floor": "read_cache"}
-    jobs = {name: Job(task, data.path, batch_size=512, epochs=1) for name, task in tasks.items()}
-    results = bench.measure({name: functools.partial(bench.job, job) for name, job in jobs.items()})
-    bench.row("stream from the cache, beside reading its file", RATE, results)
-    epochs = bench.job(Job("stream_epochs", data.path, "dense1", batch_size=256, epochs=3))
-    bench.row("streaming from the first to the third epoch", "growth_gb", {"patchjet": epochs})
-    shutil.rmtree(data.path)
-    count, predicted = inference.submission(bench, inference.trained(bench, *CNN7_BN), data.count)
-    bench.row(f"predict {count:,} TIFFs", "seconds", {"patchjet": predicted})
+    count = bench.examples or 220_025
+    _from_the_cache(bench, count)
+    if bench.wants(title := f"predict {count * 57_458 // 220_025:,} TIFFs"):
+        predicted = inference.submission(bench, inference.trained(bench, *CNN7_BN), count)[1]
+        bench.row(title, "seconds", {"patchjet": predicted})
     for suffix in (".jpg", ".tif"):
-        _loader(bench, bench.workloads.folder(min(data.count // 2, 40_000), suffix), suffix)
+        if bench.wants(title := f"stream loader alone, {suffix} shards"):
+            _loader(bench, bench.workloads.folder(min(count // 2, 40_000), suffix), suffix, title)
 
 
-def _first_pass(bench: Bench, data: Folder) -> None:
+def _from_the_cache(bench: Bench, count: int) -> None:
+    building = f"index and decode {count:,} TIFFs on {host.cores()} cores"
+    by_feed, start = "cnn7_bn by feed", "warm start"
+    stream = "stream from the cache, beside reading its file"
+    growth = "streaming from the first to the third epoch"
+    if not bench.wants(building, by_feed, start, stream, growth):
+        return
+    data = bench.workloads.folder(count)
+    if bench.wants(building):
+        _first_pass(bench, data, building)
+    else:
+        bench.job(Job("index", data.path))
+    if bench.wants(by_feed, start):
+        bench.job(Job("resident", bench.workloads.folder(160).path))  # compiles the step
+        feeds = {f: functools.partial(bench.job, Job(f, data.path)) for f in ("stream", "resident")}
+        results = bench.measure(feeds)
+        bench.row(by_feed, RATE, results)
+        bench.row(start, "first_step_seconds", results)
+    if bench.wants(stream):
+        job = Job("", data.path, batch_size=512, epochs=1)
+        tasks = {"patchjet": "load_cached", "floor": "read_cache"}
+        jobs = {n: functools.partial(bench.job, job._replace(task=own)) for n, own in tasks.items()}
+        bench.row(stream, RATE, bench.measure(jobs))
+    if bench.wants(growth):
+        epochs = bench.job(Job("stream_epochs", data.path, "dense1", batch_size=256, epochs=3))
+        bench.row(growth, "growth_gb", {"patchjet": epochs})
+    shutil.rmtree(data.path)
+
+
+def _first_pass(bench: Bench, data: Folder, title: str) -> None:
     def index() -> Result:
         shutil.rmtree(bench.cache, ignore_errors=True)
         return bench.job(Job("index", data.path))
 
     floor = {"floor": lambda: bench.job(Job("read", data.path))}
-    keras = bench.jobs(Job("load", data.manifest), "keras")
+    keras = bench.once(Job("load", data.manifest), "keras")
     results = bench.measure(floor | keras | {"patchjet": index})  # last: its cache serves below
-    title = f"{data.count:,} TIFFs on {host.cores()} cores"
-    bench.row(f"index and decode {title}", RATE, {n: results[n] for n in ("patchjet", "keras")})
-    bench.row(f"only read {title}", RATE, {"floor": results["floor"]})
+    bench.row(title, RATE, {n: results[n] for n in ("patchjet", "keras")})
+    bench.row(title.replace("index and decode", "only read"), RATE, {"floor": results["floor"]})
     bench.row("only decode, on one core", "decoded_per_second", {"floor": results["floor"]})
 
 
-def _loader(bench: Bench, data: Folder, suffix: str) -> None:
+def _loader(bench: Bench, data: Folder, suffix: str, title: str) -> None:
     shards = bench.fresh() / "shards"
     bench.command("pack", "--config=pcam", f"--data={data.path}", f"--output={shards}")
     contenders = ("patchjet", "tf.data") if suffix == ".jpg" else ("patchjet",)  # it has no TIFF
     results = bench.measure(bench.jobs(Job("load", str(shards), batch_size=256), *contenders))
-    bench.row(f"stream loader alone, {suffix} shards", RATE, results)
+    bench.row(title, RATE, results)

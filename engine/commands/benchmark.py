@@ -1,4 +1,4 @@
-"""Time patchjet beside Keras and PyTorch, each in its own process.
+"""Time patchjet beside PyTorch, Keras, ONNX Runtime and OpenVINO, each in its own process.
 
   patchjet benchmark [--suite=NAME] [--data=PCAM] --output=F.json
 
@@ -13,13 +13,16 @@ from engine.commands import flags
 from engine.commands.flags import Option
 from engine.commands.terminal import Terminal
 
-_TIMED = ("train", "networks", "predict", "slide", "commands", "scale", "accuracy", "gpu")
-SUITES = (*_TIMED, "compiled")
+_TIMED = ("train", "networks", "predict", "slide", "inputs", "commands", "scale", "accuracy")
+SUITES = (*_TIMED, "gpu", "compiled")
 OPTIONS = [
     Option("suite", "train", "", SUITES),
     Option("data", "", "PCam patches as loose files, in any layout that --config=pcam takes."),
     Option("output", "benchmark.json", "The JSON file to write, after each row."),
     Option("examples", 0, "How many images to use; 0 takes the suite's own number."),
+    Option(
+        "rows", "", "Only rows with one of these in the title, as 'jet;step'. -TEXT leaves out."
+    ),
     Option("repeats", 3, "Alternating runs of each contender, of which the median is reported."),
 ]
 SETTINGS = ["cache_dir"]

@@ -1,4 +1,4 @@
-"""`jet`, the reference networks and ResNets as PyTorch modules."""
+"""Our networks as PyTorch modules."""
 
 import torch
 from torch import nn
@@ -108,3 +108,66 @@ class ResNet(nn.Module):
         for stage in range(1, 5):
             x = getattr(self, f"layer{stage}")(x)
         return self.fc(x.mean((2, 3)))
+
+
+class _Scale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), 0.1))
+
+
+class _TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = (nn.LayerNorm(width, 1e-6) for _ in range(2))
+        self.ls1, self.ls2, self.heads = _Scale(width), _Scale(width), heads
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)}
+        )
+        self.mlp = nn.ModuleDict(
+            {"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)}
+        )
+
+    def forward(self, x: torch.Tensor, last: bool) -> torch.Tensor:
+        qkv = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1))
+        queries, keys, values = qkv.permute(2, 0, 3, 1, 4).unbind()
+        if last:  # as in ours, only the class token goes on
+            x, queries = x[:, :1], queries[:, :, :1]
+        y = nn.functional.scaled_dot_product_attention(queries, keys, values)
+        x = x + self.ls1.gamma * self.attn["proj"](y.transpose(1, 2).flatten(2))
+        y = nn.functional.gelu(self.mlp["fc1"](self.norm2(x)))
+        return x + self.ls2.gamma * self.mlp["fc2"](y)
+
+
+class ViT(nn.Module):
+    """DINOv2-small by default, with timm's parameter names. No outputs gives its features."""
+
+    def __init__(self, side: int, outputs: int = 1, width: int = 384, depth: int = 12) -> None:
+        super().__init__()
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, 14, 14)})
+        self.cls_token = nn.Parameter(torch.randn(1, 1, width))
+        self.pos_embed = nn.Parameter(torch.randn(1, 1 + (side // 14) ** 2, width))
+        self.blocks = nn.ModuleList(_TransformerBlock(width, 6) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, 1e-6)
+        self.head = nn.Linear(width, outputs) if outputs else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.patch_embed["proj"](x).flatten(2).transpose(1, 2)
+        x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], 1) + self.pos_embed
+        for block in self.blocks:
+            x = block(x, block is self.blocks[-1])
+        return self.head(self.norm(x[:, 0]))
+
+
+class GatedAttention(nn.Module):
+    """One bag [tiles, features] to its logit [1]."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.tiles = nn.Sequential(nn.Linear(features, width), nn.ReLU(True), nn.Dropout(0.25))
+        self.gates, self.attention = nn.Linear(width, width), nn.Linear(width // 2, 1)
+        self.output = nn.Linear(width, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        signal, gate = self.gates(tiles := self.tiles(x)).chunk(2, 1)
+        return self.output(self.attention(signal.tanh() * gate.sigmoid())[:, 0].softmax(0) @ tiles)

@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-import cv2
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from engine.benchmark.job import RATE, Job, Result, serve, step_rate
-from engine.benchmark.peers.torch_networks import Jet, ResNet, from_blueprint
-from engine.parallel import chunks, in_threads
+from engine.benchmark.job import RATE, Job, Result, serve, step_rate, work_rate
+from engine.benchmark.peers import reading
+from engine.benchmark.peers.reading import read_image
+from engine.benchmark.peers.torch_networks import GatedAttention, Jet, ResNet, ViT, from_blueprint
+from engine.parallel import chunks
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -66,12 +68,6 @@ def _wait() -> None:
         torch.cuda.synchronize()
 
 
-def read_image(job: Job, path: str) -> np.ndarray:
-    size = (job.image_size, job.image_size)
-    mode = cv2.IMREAD_COLOR_RGB if job.channels == 3 else cv2.IMREAD_GRAYSCALE
-    return cv2.resize(np.asarray(cv2.imread(path, mode)), size).reshape(*size, -1)
-
-
 def _read(job: Job, split: str) -> tuple[Tensor, Tensor]:
     """uint8 [N, H, W, C] and float [N], on the device."""
     rows = pd.read_csv(job.manifest)
@@ -97,6 +93,8 @@ def _network(job: Job) -> nn.Module:
     torch.manual_seed(0)
     if job.model == "jet":
         return Jet(job.width, job.channels)
+    if job.model == "vit":
+        return ViT(job.image_size)
     if job.model.startswith("resnet"):
         return ResNet(job.model, 1)
     return from_blueprint(job.model, job.channels, job.image_size)
@@ -189,14 +187,75 @@ def _for_inference(job: Job) -> Callable[[Tensor], Tensor]:
 
 def predict(job: Job) -> Result:
     """Files to a CSV, with the next batches decoding while this one is scored."""
-    score, paths = _for_inference(job), pd.read_csv(job.manifest)["path"].tolist()
-
-    def read(batch: list[str]) -> Tensor:
-        return torch.from_numpy(np.stack([read_image(job, path) for path in batch]))
-
-    scores = torch.cat([score(batch) for batch in in_threads(read, chunks(paths, job.batch_size))])
-    pd.DataFrame({"id": paths, "label": scores}).to_csv(Path(job.manifest).with_name("pytorch.csv"))
+    score, paths = _for_inference(job), reading.listed(job)
+    scores = torch.cat([score(torch.from_numpy(batch)) for batch in reading.batches(job, paths)])
+    reading.write_scores(job, paths, scores.numpy())
     return {}
+
+
+def export(job: Job) -> Result:
+    """As ONNX that takes what ours takes."""
+
+    class Whole(nn.Sequential):
+        def forward(self, images: Tensor) -> Tensor:
+            return self[0](images.permute(0, 3, 1, 2).float() * (1 / 255)).sigmoid()
+
+    _for_inference(job)  # saves the weights
+    images, path = torch.zeros(2, *job.shape, dtype=torch.uint8), f"{job.exports}/pytorch.onnx"
+    ports: Any = {"input_names": ["images"], "dynamic_axes": {"images": {0: "N"}}}
+    torch.onnx.export(Whole(_network(job)).eval(), (images,), path, dynamo=False, **ports)
+    return {}
+
+
+def embed(job: Job) -> Result:
+    """From the weights' file and the pictures to a file of features."""
+    from safetensors.torch import load_file
+
+    @torch.inference_mode()
+    def work() -> int:
+        weights, paths = load_file(f"{job.pretrained}/model.safetensors"), reading.listed(job)
+        with torch.device("meta"):
+            network = ViT(job.image_size, outputs=0)
+        weights["pos_embed"] = weights["pos_embed"][:, : network.pos_embed.shape[1]]
+        network.load_state_dict(weights, assign=True)
+        network.to(DEVICE)
+        images = (torch.from_numpy(batch).to(DEVICE) for batch in reading.batches(job, paths))
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=ON_GPU):
+            features = torch.cat([network(_unit_range(batch)) for batch in images])
+        np.save(Path(job.manifest).with_name("features.npy"), features.float().cpu().numpy())
+        return len(paths)
+
+    return work_rate(work)
+
+
+def bags(job: Job) -> Result:
+    """From feature files, which it keeps on the device, to a validation score. It pads no bag."""
+    import h5py
+
+    def read(slide: int) -> Tensor:
+        with h5py.File(f"{job.manifest}/{slide}.h5") as file:
+            return torch.from_numpy(file["features"][:]).to(DEVICE)
+
+    def work() -> int:
+        table = pd.read_csv(f"{job.manifest}/labels.csv")
+        tiles = list(map(read, table["slide_id"]))
+        labels = torch.tensor(table["label"].to_numpy(np.float32), device=DEVICE)
+        training, held_out = (np.flatnonzero(table["split"] == own) for own in ("train", "valid"))
+        network = GatedAttention(tiles[0].shape[1], job.width).to(DEVICE)
+        optimizer = torch.optim.AdamW(network.parameters(), fused=True)
+        for _ in range(job.epochs):
+            network.train()
+            for rows in chunks(np.random.permutation(training).tolist(), job.batch_size):
+                logits = torch.cat([network(tiles[row]) for row in rows])
+                nn.functional.binary_cross_entropy_with_logits(logits, labels[rows]).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            with torch.inference_mode():
+                scores = torch.cat([network.eval()(tiles[row]) for row in held_out])
+            _auc(labels[held_out], scores.cpu().numpy())
+        return len(table)
+
+    return work_rate(work)
 
 
 def arrays(job: Job) -> Result:
@@ -235,5 +294,5 @@ def ordinary(job: Job) -> Result:
 
 
 if __name__ == "__main__":
-    tasks = step, train, fine_tune, predict, arrays, ordinary
+    tasks = step, train, fine_tune, predict, arrays, export, embed, bags, ordinary
     serve(**{task.__name__: task for task in tasks})
