@@ -11,6 +11,7 @@ from engine.benchmark.peers import torch_networks
 from engine.models import attention, introspection, jet
 from engine.models.kernels import CPU
 from engine.models.layers import Mode
+from engine.models.network import Head, Network
 from engine.models.network import MODELS
 from engine.models.preprocessing import Bag, Rows
 from engine.models.pretrained import origin
@@ -150,3 +151,16 @@ def test_stain_normalisation_undoes_a_stronger_stain():
     variables = model.init(jax.random.key(0), usual)
     logits = [model.apply(variables, x) for x in (usual, strong)]
     np.testing.assert_allclose(*logits, atol=1e-4)
+
+
+def test_the_transformer_of_the_benchmarks_peer_is_ours(tmp_path):
+    torch.manual_seed(0)
+    theirs = torch_networks.ViT(28, outputs=0, width=12, depth=2).eval()
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors")
+    stated = origin.Stated(6, "0", "1")
+    found, read = origin.read(str(tmp_path / "model.safetensors"), stated)
+    images = np.random.default_rng(0).random((3, 28, 28, 3), np.float32)
+    ours = Network(found.backbone, Head(0))
+    features = jax.jit(lambda x: ours.apply(read, x, Mode()))(images)
+    expected = theirs(torch.tensor(images).permute(0, 3, 1, 2)).detach()
+    np.testing.assert_allclose(features, expected, atol=1e-5)
