@@ -27,7 +27,7 @@ OPTIONS = [
 ]
 SETTINGS = [*flags.MODEL_SETTINGS, "id_column"]
 # How this command's own files begin. A Kaggle file of classes looks just like a table of labels.
-_COLUMN = r'p_[^,\n]*|"p_([^"]|"")*"|positive_share|largest_region\w*|problem'
+_COLUMN = r'p_[^,\n]*|"p_([^"]|"")*"|unfamiliar|positive_share|largest_region\w*|problem'
 _TABLE = rf"id,prediction(,({_COLUMN}))+\r?\n"
 _SCORES = r"id,label\r?\n(.*,[\d.e-]+\r?\n)*?.*,(0\.\d*[1-9]|[\d.]+e-)"
 _ANY_KAGGLE = r"id,label\r?\n"

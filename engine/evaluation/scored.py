@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from engine.errors import some
-from engine.evaluation import metrics, subgroups, thresholds
+from engine.evaluation import familiarity, metrics, subgroups, thresholds
 from engine.evaluation.calibration import Calibration
 from engine.evaluation.exposure import SHARED_GROUP, TRAINED_ON, Exposure
 from engine.evaluation.predictions import Decision
@@ -135,4 +135,5 @@ def cautions(scores: dict[str, Any]) -> list[str]:
         f"These examples chose {' and '.join(chosen)}, so new data may score lower.": chosen,
         "Probabilities were calibrated on these examples, so new data may fit less.": calibrated,
     }
-    return [sentence for sentence, applies in sentences.items() if applies]
+    moved = familiarity.caution(scores.get(familiarity.COLUMN, 0), scores.get("examples", 0))
+    return [sentence for sentence, applies in sentences.items() if applies] + moved

@@ -21,6 +21,7 @@ from engine.data.pixels import cache, decode, depth, surveys
 from engine.data.pixels.decode import NeedsTiles, Unreadable
 from engine.data.pixels.slides import Slide, Tiling
 from engine.errors import UserError
+from engine.evaluation import familiarity
 from engine.evaluation.verdicts import verdicts
 from engine.inputs.kind import Fitting, Inputs, Judge, Port, Settings
 from engine.progress import Advance, Progress, quiet
@@ -125,21 +126,29 @@ class Pictures(Inputs):
         locations, extents = files.locations(found), {}
         probabilities = np.full((len(found), len(judge.decision.classes)), np.nan)
         hashes = np.zeros((len(found), 3), np.uint64)
-        problems = self._score_whole(locations, judge, probabilities, hashes)
+        marks = np.zeros(len(found), bool)
+        problems = self._score_whole(locations, judge, probabilities, hashes, marks)
         for row in [row for row, problem in problems.items() if isinstance(problem, NeedsTiles)]:
             try:
                 scored, probabilities[row], digest = self.score_tiles(locations[row], judge)
                 hashes[row] = digest, scored.slide.fingerprint, scored.slide.patient
-                extents[row] = scored.extent()
+                extents[row], marks[row] = scored.extent(), scored.unfamiliar > 0.5
                 del problems[row]
             except Unreadable as problem:
                 problems[row] = problem
         facts = pd.DataFrame(hashes, columns=["digest", "fingerprint", "patient_hash"])
+        if judge.probabilities.familiar:
+            facts[familiarity.COLUMN] = marks
         facts = facts.join(pd.DataFrame.from_dict(extents, "index"))
         return probabilities, facts.assign(problem=[str(problems.get(n, "")) for n in facts.index])
 
     def _score_whole(
-        self, found: list[Location], judge: Judge, probabilities: np.ndarray, hashes: np.ndarray
+        self,
+        found: list[Location],
+        judge: Judge,
+        probabilities: np.ndarray,
+        hashes: np.ndarray,
+        marks: np.ndarray,
     ) -> dict[int, Unreadable]:
         """Fills in the rows of those that can be taken whole, and gives the others' problems."""
         problems: dict[int, Unreadable] = {}
@@ -154,8 +163,9 @@ class Pictures(Inputs):
                 judge.progress(Advance("predicting", done, len(found)))
                 yield batch.usable
 
-        scores = judge.probabilities(pixels(), len(found))
-        probabilities[np.delete(np.arange(len(found)), list(problems))] = scores
+        scores = judge.probabilities.marked(pixels(), len(found))
+        usable = np.delete(np.arange(len(found)), list(problems))
+        probabilities[usable], marks[usable] = scores
         return problems
 
     def score_tiles(self, location: Location, judge: Judge) -> tuple[ScoredSlide, np.ndarray, int]:
@@ -172,13 +182,13 @@ class Pictures(Inputs):
                 yield block
 
         verdicts(np.eye(len(classes))[:2], np.zeros(2, int), self.verdict, decision)  # fails early
-        by_tile = judge.probabilities(tiles(), total)
+        by_tile, marks = judge.probabilities.marked(tiles(), total)
         verdict = verdicts(by_tile, np.zeros(total, int), self.verdict, decision)[0]
         if self.by_verdict:  # such a model is calibrated on verdicts, not on tiles
             by_tile, verdict = map(decision.calibration, (by_tile, verdict))
         shown = classes.index(decision.positive) if decision.positive else int(verdict.argmax())
         for_tiles = replace(decision, threshold=None) if self.by_verdict else decision
-        scored = ScoredSlide(location.id, slide, for_tiles, by_tile, shown)
+        scored = ScoredSlide(location.id, slide, for_tiles, by_tile, shown, marks.mean())
         if judge.maps:
             scored.write(judge.maps)
         undecided = self.verdict == "auto" and not self.by_verdict

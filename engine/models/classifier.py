@@ -15,6 +15,8 @@ from engine.models.preprocessing import Embedded, Preprocessing
 from engine.targets import Targets
 
 Variables = dict[str, Any]
+_MOST_FEATURES = 1024  # that describe an input, since their covariance is kept
+_TAKEN = "taken"
 
 
 class Classifier(nn.Module):
@@ -53,6 +55,32 @@ class Classifier(nn.Module):
         return jnp.column_stack([*jax.tree.leaves(sown), outputs])
 
     @nn.nowrap
+    def described(self, weights: Variables, x: Array, views: int, mode: Mode = SCORE) -> Any:
+        """`scores`, and from the same pass what the output layer took in the first view, [N, D].
+
+        D is 0 unless these are probabilities of pictures, from a layer called `output`.
+        """
+        nothing = jnp.zeros((len(x), 0))
+        if self.raw or not self.preprocessing.described:
+            return self.scores(weights, x, views, mode), nothing
+
+        def keep(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            if args and context.module.path == ("network", self.network.output):
+                context.module.sow(_TAKEN, _TAKEN, args[0], lambda _, last: last)
+            return call(*args, **kwargs)
+
+        def score(inputs: Array) -> tuple[Array, Array]:
+            with nn.intercept_methods(keep):
+                logits, sown = self.apply(weights, inputs, mode, mutable=_TAKEN)
+            taken = [own for own in jax.tree.leaves(sown) if own.shape[:1] == x.shape[:1]]
+            features = jnp.concatenate([nothing, *(own.reshape(len(x), -1) for own in taken)], 1)
+            every = max(1, -(-features.shape[1] // _MOST_FEATURES))
+            return self.targets.probabilities(logits), features[:, ::every]
+
+        probabilities, features = self._by_view(score, x, views)
+        return probabilities.mean(0), features[0]
+
+    @nn.nowrap
     def shapes(self) -> Variables:
         """Of the variables, found without computing any."""
         blank = jax.ShapeDtypeStruct((1, *self.preprocessing.shape), jnp.float32)
@@ -72,6 +100,12 @@ class Classifier(nn.Module):
         def score(inputs: Array) -> Array:
             return self.targets.probabilities(jnp.asarray(self.apply(weights, inputs, mode)))
 
+        return self._by_view(score, x, views).mean(0)
+
+    @nn.nowrap
+    def _by_view(self, score: Any, x: Array, views: int) -> Any:
         seen = self.preprocessing.views(x, views)
         # A loop compiles the network once, and keeps the activations as small as for one view.
-        return jax.lax.map(score, jnp.stack(seen)).mean(0) if len(seen) > 1 else score(x)
+        if len(seen) > 1:
+            return jax.lax.map(score, jnp.stack(seen))
+        return jax.tree.map(lambda own: own[None], score(x))

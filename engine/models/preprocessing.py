@@ -26,6 +26,7 @@ class Pictures:
     normalise_stain: bool
     image_width: int = 0
     augmented = True
+    described = True  # whether its features tell familiar inputs from others
     in_parts = False  # whether an input is only some of an example's tiles
     tiny = False  # whether a step costs less than its dispatch, or than sharing it among devices
 
@@ -68,7 +69,7 @@ class Rows:
 
     features: int
     drop_features: int = field(default=0, compare=False)  # no compiled program depends on it
-    augmented = in_parts = False
+    augmented = described = in_parts = False
     tiny = True
 
     @property
@@ -102,7 +103,7 @@ class Bag:
     """Rows of `BagParts`, [N, tiles, features + 1]."""
 
     shape: tuple[int, ...]
-    augmented = False
+    augmented = described = False
     in_parts = True
 
     @property
@@ -142,6 +143,7 @@ class Embedded:
 
     shape: tuple[int, ...]
     augmented = in_parts = tiny = False
+    described = True
 
     def __call__(self, owner: nn.Module, x: Array, dtype: str) -> Array:
         return x[:, 0]

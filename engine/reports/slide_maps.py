@@ -28,6 +28,7 @@ class ScoredSlide:
     decision: Decision  # for tiles
     probabilities: np.ndarray  # [tiles, classes]
     shown: int  # the class that the heat map is of
+    unfamiliar: float = 0.0  # the share of its tiles that lie far from the training data
 
     def table(self) -> pd.DataFrame:
         """A row per tile, in pixels of the file's full resolution."""

@@ -3,6 +3,7 @@
 A finished run has them in one plain file, which loads without the cost of importing Orbax.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,11 @@ from flax import traverse_util
 
 from engine import storage
 from engine.errors import UserError
+from engine.evaluation.familiarity import Familiar
 from engine.models.classifier import Variables
+from engine.runs import folder, formats
 
-_FILE = "weights.safetensors"
+_FILE, _FAMILIAR = "weights.safetensors", "familiar.npz"
 
 
 def write(run: Path, variables: Variables) -> None:
@@ -36,6 +39,22 @@ def read(run: Path) -> Variables:
     except safetensors.SafetensorError as error:
         raise UserError(f"{run / _FILE} is damaged ({error}). Copy the run again.") from None
     return traverse_util.unflatten_dict(tensors, sep="/")
+
+
+def write_familiar(run: Path, familiar: Familiar | None) -> None:
+    if familiar:
+        folder.write_arrays(run / _FAMILIAR, familiar._asdict())
+
+
+def read_familiar(runs: Sequence[Path]) -> list[Familiar]:
+    """Each run's, or none if one of them has none."""
+    found = []
+    for path in (run / _FAMILIAR for run in runs):
+        if not path.exists():
+            return []
+        with formats.naming_damage(path), np.load(path) as stored:
+            found.append(Familiar(**stored))
+    return found
 
 
 def checksum(variables: Variables) -> str:

@@ -179,7 +179,7 @@ def _stacked_trainer(step: Step, seating: Seating, sharding: NamedSharding) -> A
 
 @functools.cache
 def _stacked_scorer(model: Classifier, views: int) -> Any:
-    each = jax.vmap(functools.partial(model.scores, views=views))
+    each = jax.vmap(functools.partial(model.described, views=views))
     return jax.jit(each, compiler_options=devices.repeatable(model.deterministic))
 
 

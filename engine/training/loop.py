@@ -57,9 +57,9 @@ class Loop:
                 epoch = len(self._record.history) + 1
                 self._train_epoch(epoch)
                 latest = self._end_epoch(epoch)
+            self.kept = self.group.placed([first.best]) if first.best else self._state.variables
             if latest is None or first.best:
-                kept = self.group.placed([first.best]) if first.best else self._state.variables
-                latest = self._validate(kept, self._timetable.views)
+                latest = self._validate(self.kept, self._timetable.views)
         return latest
 
     def _get_ready(self) -> None:
@@ -122,7 +122,7 @@ class Loop:
         (score, _), results = self.group.scorer(views), []
         with self.stopwatch("validating"):
             for number, inputs in enumerate(self.group.held_out(), 1):
-                results.append(score(variables, inputs))
+                results.append(score(variables, inputs)[0])
                 if number % _VALIDATED_AT_ONCE == 0:
                     results[-1].block_until_ready()
                     self._pause(np.inf)

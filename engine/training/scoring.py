@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from engine import parallel
 from engine.evaluation.calibration import Calibration
+from engine.evaluation.familiarity import Familiar
 from engine.models import kernels
 from engine.models.classifier import Classifier, Variables
 from engine.models.layers import Mode
@@ -24,15 +25,15 @@ def batch_size(model: Classifier, sharding: NamedSharding) -> int:
 
 @functools.cache
 def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
-    """score(variables, inputs): probabilities [N, classes], which every process can read."""
+    """score(variables, inputs): scores [N, classes] and features, which every process can read."""
 
-    def in_batches(on: kernels.Kernels, variables: Variables, inputs: jax.Array) -> jax.Array:
-        score = functools.partial(model.scores, variables, views=views, mode=Mode(on))
+    def in_batches(on: kernels.Kernels, variables: Variables, inputs: jax.Array) -> Any:
+        score = functools.partial(model.described, variables, views=views, mode=Mode(on))
         size = model.preprocessing.scoring_batch(on)
         if len(inputs) <= size:
             return score(inputs)
         scores = jax.lax.map(score, inputs.reshape(-1, size, *inputs.shape[1:]))
-        return scores.reshape(len(inputs), -1)
+        return jax.tree.map(lambda own: jax.lax.collapse(own, 0, 2), scores)
 
     readable = devices.everywhere(sharding) if jax.process_count() > 1 else None
     return devices.compiled(
@@ -48,34 +49,61 @@ class Scorer:
     members: Sequence[Variables]
     views: int
     calibration: Calibration = field(default_factory=Calibration)
+    familiar: Sequence[Familiar] = ()  # for each member, or for none
     _placed: dict[NamedSharding, Any] = field(default_factory=dict, init=False)
 
     def __call__(self, chunks: Iterable[np.ndarray], most: int) -> np.ndarray:
         """[N, classes] for inputs that arrive in chunks of any size, `most` of them at most."""
+        return self.marked(chunks, most)[0]
+
+    def marked(self, chunks: Iterable[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray]:
+        """The probabilities, and whether each input is unfamiliar to the members on average."""
         in_float64, width = (
             self.model.targets.decision().in_float64,
             len(self.model.targets.classes),
         )
-        means = (np.mean(list(map(in_float64, own)), 0) for own in self.outputs(chunks, most))
-        return self.calibration(np.concatenate([np.empty((0, width)), *means]))
+        means, marks = [np.empty((0, width))], [np.empty(0, bool)]
+        for scores, distances in self._batches(chunks, most):
+            means.append(np.mean(list(map(in_float64, scores)), 0))
+            marks.append(sum(distances, np.zeros(len(means[-1]))) > len(distances))
+        return self.calibration(np.concatenate(means)), np.concatenate(marks)
+
+    def among(self, numbers: Sequence[int]) -> "Scorer":
+        members, familiar = (
+            [own[n] for n in numbers if own] for own in (self.members, self.familiar)
+        )
+        return replace(self, members=members, familiar=familiar)
 
     def outputs(self, chunks: Iterable[np.ndarray], most: int) -> Iterator[list[np.ndarray]]:
         """Each member's scores, batch by batch."""
+        return (scores for scores, _ in self._batches(chunks, most))
+
+    def _batches(self, chunks: Iterable[np.ndarray], most: int) -> Iterator[Any]:
         # Three sizes in all, so that three compiled programs serve every request.
         sharding = devices.by_lane(1 if most <= 4 else jax.device_count())
         size = 1 if most <= 4 else batch_size(self.model, sharding)
         size *= devices.batches_per_call(most // size)
         score = scorer(self.model, self.views, sharding)
         if sharding not in self._placed:
-            self._placed[sharding] = jax.device_put(self.members, devices.everywhere(sharding))
+            both = self.members, self.familiar
+            self._placed[sharding] = jax.device_put(both, devices.everywhere(sharding))
+        members, familiar = self._placed[sharding]
 
-        def queued() -> Iterator[tuple[list[jax.Array], int]]:
+        def queued() -> Iterator[tuple[Any, int]]:
             for batch, real in _rebatched(chunks, size):
                 placed = jax.device_put(batch, sharding)
-                yield [score(own, placed) for own in self._placed[sharding]], real
+                scores, features = zip(*(score(own, placed) for own in members), strict=True)
+                pairs = zip(familiar, features, strict=False)
+                yield (scores, [_distances(known, placed, own) for known, own in pairs]), real
 
         for by_member, real in parallel.ahead(queued(), 3):  # so that the devices never wait
-            yield [np.asarray(scores)[:real] for scores in by_member]
+            yield [[np.asarray(own)[:real] for own in kind] for kind in by_member]
+
+
+@jax.jit
+def _distances(familiar: Familiar, pixels: jax.Array, features: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        return familiar.distances(pixels, features)
 
 
 def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:

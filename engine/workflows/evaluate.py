@@ -15,7 +15,7 @@ from engine.data import dataset, files
 from engine.data.labels import amendments, attributes, patients
 from engine.data.sources import tabular
 from engine.errors import UserError, some
-from engine.evaluation import metrics, subgroups
+from engine.evaluation import familiarity, metrics, subgroups
 from engine.evaluation.calibration import Calibration
 from engine.evaluation.exposure import Exposure
 from engine.evaluation.scored import CALIBRATION, THRESHOLD, Scored, pooled
@@ -46,6 +46,11 @@ class Evaluated:
     skipped: pd.DataFrame
     attributes: dict[str, pd.Series] = field(default_factory=dict)  # each by id
 
+    @property
+    def unfamiliar(self) -> dict[str, np.ndarray]:
+        read = [] if self.examples is None else [self.examples]
+        return familiarity.agreed(read, self.scored.table["id"])
+
 
 def evaluate(
     workdir: Workdir,
@@ -71,6 +76,7 @@ def evaluate(
     model = load(paths, report=changes.pop("report", True), **changes)
     ours = _together(model, str(data), split, [name.strip() for name in by if name], progress)
     table, scores, rival = ours.scored.table, ours.scored.scores(), None
+    scores |= {name: int(marks.sum()) for name, marks in ours.unfamiliar.items()}
     if len(paths) > 1:
         scores["ensemble"] = list(map(str, paths))
         scores["calibration"] = [own.decision.calibration.described() for own in model.members]
@@ -129,7 +135,7 @@ def _together(
     unused += [CALIBRATION] * all(not own.decision.calibration for own in model.members)
     scored = replace(scored, marks=scored.marks.drop(columns=unused, errors="ignore"))
     read = [own.examples for own in each if own.examples is not None]
-    examples = pd.concat(read).drop_duplicates("id") if read else None
+    examples = _once_each(read) if read else None
     return Evaluated(scored.under(model.decision), examples, skipped, each[0].attributes)
 
 
@@ -235,8 +241,7 @@ def _scored(
         if examples.empty:
             raise UserError(f"Nothing in {method} has a label. Try another --split, or `predict`.")
         model.decision.numbers(examples["label"])  # an unknown class fails before the slow part
-        some_runs = replace(scorer, members=[scorer.members[n] for n in members])
-        judge = Judge(some_runs, decision, progress)
+        judge = Judge(scorer.among(members), decision, progress)
         probabilities, facts = model.inputs().score(examples, judge)
         examples, usable = examples.join(facts), (facts["problem"] == "").to_numpy()
         lost.append(examples.loc[~usable, ["id", "problem"]])
@@ -252,7 +257,12 @@ def _scored(
     skipped = pd.concat(lost).drop_duplicates("id")
     whole = replace(pooled(scored), skipped=len(skipped))
     whole = whole.calibrated(model.decision) if late else whole
-    return Evaluated(whole, pd.concat(kept).drop_duplicates("id"), skipped)
+    return Evaluated(whole, _once_each(kept), skipped)
+
+
+def _once_each(parts: list[pd.DataFrame]) -> pd.DataFrame:
+    examples = pd.concat(parts).drop_duplicates("id")
+    return examples.assign(**familiarity.agreed(parts, examples["id"]))
 
 
 def _difference(ours: Evaluated, theirs: Evaluated, by_content: bool) -> dict[str, Any]:
@@ -280,7 +290,7 @@ def _write(
     rival: Scored | None,
     progress: Progress,
 ) -> None:
-    storage.write_csv(folder / "predictions.csv", result.scored.table)
+    storage.write_csv(folder / "predictions.csv", result.scored.table.assign(**result.unfamiliar))
     storage.write_json(folder / "metrics.json", scores)
     (folder / "skipped.csv").unlink(missing_ok=True)
     if len(result.skipped):

@@ -13,6 +13,7 @@ import pandas as pd
 from engine import assembly, recipes
 from engine.config import Config
 from engine.errors import UserError, some
+from engine.evaluation import familiarity
 from engine.evaluation.calibration import Calibration
 from engine.evaluation.predictions import Decision, blended
 from engine.evaluation.scored import THRESHOLD, Scored, pooled
@@ -83,6 +84,12 @@ def _operating(model: "Model | Blend", given: float | None, recall: float) -> De
     return replace(model.decision, threshold=given)
 
 
+def _cautioned(table: pd.DataFrame, progress: Progress) -> pd.DataFrame:
+    for sentence in familiarity.caution(np.sum(table.get(familiarity.COLUMN, 0)), len(table)):
+        progress(Note(sentence))
+    return table
+
+
 class Model:
     threshold_given = False  # by the user, so that validation did not choose it
 
@@ -116,7 +123,8 @@ class Model:
         network = assembly.classifier(self.config, kind, first.targets, builder, origins.of(first))
         by_input = Calibration() if kind.by_verdict else self.decision.calibration
         members = [weights.read(run.path) for run in self.runs]
-        self.scorer = Scorer(network, members, self.config.views, by_input)
+        familiar = weights.read_familiar([run.path for run in self.runs])
+        self.scorer = Scorer(network, members, self.config.views, by_input, familiar)
 
     @property
     def members(self) -> list["Model"]:
@@ -161,16 +169,23 @@ class Model:
         `inputs` is what --data takes, a list of image paths, an array, or Pillow images,
         or, for a table's model, a DataFrame, a dict or an array [N, features].
         Tile scores of large images are written below `maps`. A `submission` is of the test split
-        alone, if the data has one.
+        alone, if the data has one. `unfamiliar` marks images that lie far from the training data.
         """
+        return _cautioned(self.table(inputs, progress, maps, submission), progress)
+
+    def table(
+        self, inputs: Any, progress: Progress, maps: Path | None, submission: bool
+    ) -> pd.DataFrame:
         named = isinstance(inputs, str | os.PathLike)
         kind = self.inputs(inputs if named else "")
         found = kind.find() if named else kind.given(inputs)
         if isinstance(found, np.ndarray):
             ids = pd.DataFrame({"id": np.arange(len(found)).astype(str)})
-            scores = self.scorer([found], len(found))  # of a tile, they are its verdict too
-            scores = self.decision.calibration(scores) if kind.by_verdict else scores
-            return self.decision.table(ids, scores)
+            scores, marks = self.scorer.marked([found], len(found))
+            if kind.by_verdict:  # a tile's scores are its verdict too
+                scores = self.decision.calibration(scores)
+            table = self.decision.table(ids, scores)
+            return table.assign(**{familiarity.COLUMN: marks}) if self.scorer.familiar else table
         if submission and named and (found["split"] == "test").any():
             found = found[found["split"] == "test"]
         probabilities, facts = kind.score(found, Judge(self.scorer, self.decision, progress, maps))
@@ -212,12 +227,13 @@ class Blend:
     ) -> pd.DataFrame:
         """As `Model.predict`. Each member's tile scores go to a numbered folder below `maps`."""
         tables = [
-            member.predict(inputs, progress, maps and maps / str(number), submission)
+            member.table(inputs, progress, maps and maps / str(number), submission)
             for number, member in enumerate(self.members, 1)
         ]
         if not all(own["id"].equals(tables[0]["id"]) for own in tables):
             raise UserError("The runs of --workdir find different examples in this data.")
         mean = np.mean([own[self.decision.columns] for own in tables], axis=0)
         table = self.decision.table(tables[0][["id"]], mean)
+        table = _cautioned(table.assign(**familiarity.agreed(tables, table["id"])), progress)
         problems = [own["problem"] for own in tables if "problem" in own]
         return table.assign(problem=pd.concat(problems, axis=1).max(axis=1)) if problems else table

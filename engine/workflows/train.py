@@ -30,7 +30,7 @@ from engine.runs.folder import Run
 from engine.runs.formats import FORMAT
 from engine.runs.history import EpochLog
 from engine.runs.origins import Start
-from engine.training import cluster, devices, frozen, initial_weights, scoring, sizes
+from engine.training import cluster, devices, familiar, frozen, initial_weights, scoring, sizes
 from engine.training.dispatch import Alone
 from engine.training.loop import Loop
 from engine.training.sharing import Share
@@ -169,10 +169,12 @@ class PlannedRun:
             progress(Note(self._summary(trainee, state)))
             self._mention_hungry_gpus(trainee, progress)
             profile = path / "tensorboard" if config.profile else None
-            (probabilities,) = Loop(
-                Alone(trainee), progress, stopwatch, profile, share and share.stop
-            ).run()
+            loop = Loop(Alone(trainee), progress, stopwatch, profile, share and share.stop)
+            (probabilities,) = loop.run()
+            with stopwatch("validating"):
+                known = familiar.fitted(trainee, loop.kept, holdout.data.store)
             if cluster.is_leader():
+                weights.write_familiar(path, known)
                 self.finish(trainee.record, probabilities, stopwatch.seconds, progress)
             cluster.gather(0)
 
