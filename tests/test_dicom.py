@@ -246,7 +246,7 @@ def test_no_header_text_reaches_a_run_a_page_or_a_message(trained, tmp_path, cli
         *cli("explain", model, f"--data={one}", f"--output={tmp_path}/out/explain.html"),
         *cli("inspect", "--config=images", f"--data={root}", f"--output={tmp_path}/out/a.html"),
     ]
-    assert said[2].startswith("id,prediction,p_0,p_1,problem\n")
+    assert said[2].startswith("id,prediction,p_0,p_1,unfamiliar,problem\n")
     written = [*contents(run.path).values(), *contents(tmp_path / "out").values()]
     assert SECRET.encode() not in b"".join(written) + "".join(said).encode()
     (evaluated,) = run.path.glob("evaluations/valid/predictions.csv")

@@ -162,7 +162,7 @@ def test_findings_are_learnt_scored_and_predicted(trained, xrays, cli):
     )
     assert again["compared"]["auc"]["difference"] == 0
     predicted = engine.load(trained.path).predict(xrays)
-    assert list(predicted) == ["id", "prediction", *(f"p_{name}" for name in NAMES)]
+    assert list(predicted) == ["id", "prediction", *(f"p_{name}" for name in NAMES), "unfamiliar"]
     for row in predicted.to_dict("records"):
         over = [name for name in NAMES if row[f"p_{name}"] >= scores["threshold"][name]]
         assert row["prediction"] == ("|".join(over) or "No Finding")

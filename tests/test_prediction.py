@@ -42,7 +42,7 @@ def test_a_run_from_a_later_format_is_refused(run, tmp_path):
 def test_folders_paths_and_arrays_agree(run, images):
     model = engine.load(run.path)
     table = model.predict(images)
-    assert list(table) == ["id", "prediction", "p_normal", "p_tumour"]
+    assert list(table) == ["id", "prediction", "p_normal", "p_tumour", "unfamiliar"]
     paths = [images / name for name in table["id"]]
     arrays = np.stack([Image.open(path) for path in paths])
     pictures, planes = list(map(Image.open, paths)), arrays.transpose(0, 3, 1, 2)
