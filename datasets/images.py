@@ -8,8 +8,9 @@ _IMAGES = {
     "contrast": 0.2,
     "label_smoothing": 0.1,
 }
+_FROM_DATA = "pretrained,model,optimizer,image_size,channels,flips,jitter,stain,contrast"
 RECIPES = {
-    "default": _IMAGES,
+    "default": _IMAGES | {"from_data": _FROM_DATA},
     "best": _IMAGES
     | {
         "model": "resnet18",

@@ -10,15 +10,13 @@ _CORES = _STAINED | {"tiles": True, "batch_size": 32, "epochs": 12}
 RECIPES = {
     "default": _CORES | {"image_size": 96, "verdict": "mean"},
     "best": {
-        "bags": True,
-        "encoder": "hf:facebook/dinov2-small",
-        "image_size": 112,
-        "model": "attention",
-        "width": 256,
-        "optimizer": "adamw",
-        "learning_rate": 1e-3,
-        "batch_size": 8,
-        "epochs": 20,
+        "pretrained": "hf:facebook/dinov2-small",
+        "freeze": 13,
+        "pooling": "depths",
+        "tiles": True,
+        "image_size": 266,
+        "verdict": "mean",
+        "label_smoothing": 0.1,
     },
     "patches": _STAINED | {"image_size": 48, "balance_classes": True},
     # The original's patch size, and its rule that one cancerous patch decides the core.

@@ -29,7 +29,6 @@ from engine.runs import folder, formats
 from engine.runs.folder import Run
 from engine.targets import Findings, OneClass, Targets
 
-FITTED = ("bit_depth", "microns_per_pixel", "resize", "features_from", "feature_width")
 _OF_PIXELS = ("microns_per_pixel", "bit_depth", "window")
 _OF_READING = ("cache_dir", "precision", "image_microns_per_pixel", "stride")
 
@@ -129,7 +128,7 @@ def find(config: Config, run: Run | None = None) -> tuple[pd.DataFrame, Inputs]:
 def load(
     config: Config, found: pd.DataFrame, keep: bool, progress: Progress, fit: bool = True
 ) -> tuple[Dataset, Config]:
-    """The data, and `config` with those of FITTED that were left open. A begun run has its own."""
+    """The data, and `config` with the scales that it left open. A begun run has its own."""
     kind, design = inputs(config, tabular.features_of(found)), config.part(Design)
     decision = design.decision(targets(found).decision(), kind.rules if kind.by_verdict else ())
 

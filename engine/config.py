@@ -15,6 +15,7 @@ DATA, LABELS, SPLITS, PIXELS = "Data", "Labels", "Splits", "Pixels and tiles"
 MODEL, TRAINING, AUGMENTATION, SCORING = "Model", "Training", "Augmentation", "Scoring"
 _UNSURE = ("ask", "skip", "positive", "negative", "class")
 _RESIZING = ("pad", "area", "nearest", "none")
+_POOLINGS = ("auto", "cls", "mean", "cls+mean", "depths")
 MACHINE = "Machine and output"  # the one topic whose settings may change when a run resumes
 
 
@@ -29,6 +30,7 @@ class Config:
     config: str = _setting("images", DATA, "NAME, NAME:RECIPE or a Python file.")
     data: str = _setting("", DATA, "A folder, zip, table, HDF5 or .npz file, shards or tfds:NAME.")
     workdir: str = _setting("", DATA, "The run folder. The same command resumes it.")
+    from_data: str = _setting("", DATA, "A,B: settings that the data decides, unless given.")
     download: bool = _setting(False, DATA, "Fetch a TFDS data set that is not prepared yet.")
     positive_class: str = _setting("", DATA, "The disease. Read from the class names if empty.")
     balanced_subset: int = _setting(0, DATA, "Train on equal classes, of at most this many each.")
@@ -80,7 +82,7 @@ class Config:
     crop: int = _setting(0, MODEL, "The network sees only this central square.")
     pretrained: str = _setting("", MODEL, "hf:NAME, a model's folder, imagenet, a run, none.")
     freeze: int = _setting(0, MODEL, "Leading stages left as they are; the stem is the first.")
-    pooling: str = _setting("auto", MODEL, "Of a ViT's tokens.", "auto", "cls", "mean", "cls+mean")
+    pooling: str = _setting("auto", MODEL, "Of a ViT's tokens.", *_POOLINGS)
     heads: int = _setting(0, MODEL, "A pretrained ViT's attention heads, if its files do not say.")
     pixel_mean: str = _setting("", MODEL, "R,G,B from 0 to 1, in place of pretrained weights' own.")
     pixel_std: str = _setting("", MODEL, "The deviation that goes with --pixel_mean.")
@@ -190,7 +192,13 @@ class Config:
     def replace(self, **changes: Any) -> "Config":
         for name in changes.keys() - SETTINGS.keys():
             raise UserError(f"There is no setting {name}. {suggestion(name, list(SETTINGS))}")
-        return dataclasses.replace(self, **changes)
+        left = ",".join(name for name in self.open if name not in changes)
+        return dataclasses.replace(self, **{"from_data": left} | changes)
+
+    @property
+    def open(self) -> list[str]:
+        """The settings that the data is yet to decide. One that is replaced leaves this list."""
+        return [name for name in self.from_data.split(",") if name]
 
     def part(self, kind: type[Part]) -> Part:
         """A lower layer's own settings: a dataclass whose fields are settings, or such classes."""

@@ -34,7 +34,7 @@ _OF_ITS_NETWORK = (*_SHAPE, "freeze", "l2")
 _OF_ITS_TRAINING = ("optimizer", "learning_rate", "schedule", "weight_decay", "epochs")
 _OF_THE_SOURCE = ("pretrained", "workdir", "heads", "pixel_mean", "pixel_std")
 _OF_BAGS = ("model", "width", "encoder", "pooling", "image_size", "microns_per_pixel", "stride")
-_FINE_TUNING = {"optimizer": "adamw", "schedule": "cosine", "weight_decay": 0.05}  # of a ViT
+FINE_TUNING = {"optimizer": "adamw", "schedule": "cosine", "weight_decay": 0.05}  # of a ViT
 # When a run resumes. Data and config files may move; the data's content is compared instead.
 _MAY_CHANGE = (*names_in(MACHINE), "config", "data", "workdir", "download")
 PATHS = ("data", "pretrained")  # the settings that may be one
@@ -52,6 +52,7 @@ def configure(config: str, **changes: Any) -> Config:
         raise UserError(f"{name} has no recipe {recipe}. {suggestion(recipe, list(recipes))}")
     settings = {"config": config, **recipes[recipe]}
     usual = Config().replace(**settings)
+    settings["from_data"] = ",".join(name for name in usual.open if name not in changes)
     if changes.get("optimizer", usual.optimizer) != usual.optimizer:
         settings.pop("learning_rate", None)  # a rate tuned for one optimizer misleads another
     if changes.get("model", usual.model) != usual.model:
@@ -69,7 +70,7 @@ def configure(config: str, **changes: Any) -> Config:
     elif "pretrained" in changes or "model" not in settings:
         settings = _for_pretrained(settings, changes)
     if (settings | changes).get("model") == "vit":
-        settings = _FINE_TUNING | settings
+        settings = FINE_TUNING | settings
     return Config().replace(**settings | changes)
 
 
@@ -159,7 +160,7 @@ def continued(run: str | os.PathLike, /, config: str = "", **changes: Any) -> Co
 
 def changed(config: Config) -> list[str]:
     """The settings that are not the recipe's."""
-    return _differing(config, _usual(config.config))
+    return _asked(config, _usual(config.config))
 
 
 def resumed(given: Config, run: Run, free: Sequence[str] = ()) -> Config:
@@ -168,7 +169,7 @@ def resumed(given: Config, run: Run, free: Sequence[str] = ()) -> Config:
     What was left to the recipe, then and now, stays as stored: a default may have changed since.
     """
     stored = of(run)
-    asked = {*run.changed, *_differing(given, _usual(stored.config))} - set(free)
+    asked = {*run.changed, *_asked(given, _usual(stored.config))} - set(free)
     if differences := [
         f"--{name} was {getattr(stored, name)!r} and is now {getattr(given, name)!r}"
         for name in _differing(given, stored)
@@ -208,8 +209,15 @@ def _usual(config: str) -> Config:
     return configure(config) if is_built_in(config) else Config()
 
 
+def _asked(config: Config, usual: Config) -> list[str]:
+    """Also what was taken from the data's say, even if it was given the recipe's own value."""
+    names = {*_differing(config, usual), *usual.open * bool(config.open)} - set(config.open)
+    return [name for name in SETTINGS if name in names]
+
+
 def _differing(ours: Config, theirs: Config) -> list[str]:
-    return [n for n in SETTINGS if n not in _MAY_CHANGE and getattr(ours, n) != getattr(theirs, n)]
+    fixed = (name for name in SETTINGS if name not in (*_MAY_CHANGE, "from_data"))
+    return [name for name in fixed if getattr(ours, name) != getattr(theirs, name)]
 
 
 def split(config: str) -> tuple[str, str]:

@@ -10,7 +10,7 @@ LAYERS = [
     "commands __main__",
     "benchmark",
     "workflows",
-    "assembly",
+    "assembly suiting",
     "recipes",
     "inputs",
     "reports classical exporting",
@@ -52,7 +52,7 @@ def test_imports_point_one_way_and_form_no_cycle():
 def test_config_stops_at_the_workflows_and_the_hooks():
     takers = {module for module in IMPORTS if "engine.config" in IMPORTS[module]}
     below = {module for module in takers if depth(module) > LAYERS.index("workflows")}
-    assert below == {"engine.assembly", "engine.recipes", "engine.data.sources"}
+    assert below == {"engine.assembly", "engine.suiting", "engine.recipes", "engine.data.sources"}
 
 
 def test_the_kind_of_inputs_is_chosen_in_one_place():

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from engine.errors import UserError, suggestion
@@ -17,6 +19,7 @@ from engine.models.sequential import GLOROT, Sequential
 from engine.models.vit import ViT
 
 MODELS = ("jet", *DEPTHS, *BLUEPRINTS, *attention.MODELS)
+_BIAS_GAIN = 10  # so that a short run reaches the odds of a rare class
 
 
 class Backbone(Protocol):
@@ -27,6 +30,21 @@ class Backbone(Protocol):
         """Makes and applies the layers of one stage, which is the unit of freezing."""
 
 
+class ScaledDense(nn.Module):
+    """Standardises its features first, by values that `frozen` fits before training."""
+
+    outputs: int
+    kernel_init: nn.initializers.Initializer
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        mean = self.variable(layers.FITTED, "mean", jnp.zeros, x.shape[1]).value
+        gain = self.variable(layers.FITTED, "gain", jnp.ones, x.shape[1]).value
+        kernel = self.param("kernel", self.kernel_init, (x.shape[1], self.outputs))
+        bias = self.param("bias", nn.initializers.zeros, (self.outputs,))
+        return ((x - mean[None]) * gain[None]) @ kernel + _BIAS_GAIN * bias[None]
+
+
 @dataclass(frozen=True)
 class Head:
     """Pools a backbone's features, and scores them with the dense layer called `output`."""
@@ -35,13 +53,15 @@ class Head:
     pool: Callable[[Array], Array] | None = None
     # Zeros, so that a new head does not disturb pretrained weights with random gradients.
     kernel_init: nn.initializers.Initializer = nn.initializers.zeros
+    scaled: bool = False
     output = "output"
 
     def __call__(self, x: Array) -> Array:
         x = self.pool(x) if self.pool else x
         if not self.outputs:
             return x
-        return nn.Dense(self.outputs, kernel_init=self.kernel_init, name=self.output)(x)
+        dense = ScaledDense if self.scaled else nn.Dense
+        return dense(self.outputs, kernel_init=self.kernel_init, name=self.output)(x)
 
 
 class Network(nn.Module):
@@ -60,6 +80,7 @@ class Network(nn.Module):
         for number in range(self.backbone.stages)[self.first : self.cut]:
             run = functools.partial(stage, number=number)
             x = (nn.remat(run) if mode.remat else run)(self, x)
+        x = jax.tree.leaves(x)[0]  # a stage may hand on more than its output
         return self.head(x) if self.cut is None else x.reshape(x.shape[0], -1)
 
     @property
@@ -99,7 +120,8 @@ class Architecture:
             if self.stages != 4:
                 raise UserError("--stages does not cut a ViT. Use --freeze to train less of it.")
             pooling = "cls" if self.pooling == "auto" else self.pooling
-            return Network(replace(published, pooling=pooling), Head(outputs))
+            head = Head(outputs, scaled=pooling == "depths")
+            return Network(replace(published, pooling=pooling), head)
         if self.model == "vit":
             raise UserError("A ViT needs weights, such as --pretrained=hf:facebook/dinov2-small.")
         if self.model in attention.MODELS:

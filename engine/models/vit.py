@@ -5,6 +5,7 @@ It always starts from published weights, so its own are initialised with constan
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -49,22 +50,29 @@ class ViT:
                 f"an image of {side}. Use {fitting}."
             )
 
-    def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
-        """Pixels [N, S, S, C], then tokens [N, 1 + registers + patches, width], then [N, D]."""
+    def stage(self, number: int, x: Any, mode: layers.Mode) -> Any:
+        """Pixels [N, S, S, C], then tokens [N, 1 + registers + patches, width], then [N, D].
+
+        Tokens travel in a list, with what the pooling `depths` has taken from earlier blocks.
+        """
         if number == 0:
             x = layers.standardised(x, self.mean, self.deviation)
             size = self.patch
             cut = layers.Conv(self.width, size, size, "VALID", True, name="stage0_patches")
-            return Tokens(self, name="stage0_tokens")(cut(x, mode))
+            return [Tokens(self, name="stage0_tokens")(cut(x, mode))]
+        x, *pooled = x
         x = self._block(f"stage{number}_", x, mode, last=number == self.depth)
-        if number < self.depth:
-            return x
-        x = self._norm(f"stage{number}_norm", x.astype(jnp.float32))
-        pooled = [
-            x[:, 0] if part == "cls" else x[:, 1 + self.registers :].mean(1)
-            for part in self.pooling.split("+")
-        ]
-        return jnp.concatenate(pooled, 1)
+        if number == self.depth:
+            x = self._norm(f"stage{number}_norm", x.astype(jnp.float32))
+            return jnp.concatenate(pooled + self._pooled(x), 1)
+        # Texture, which tells tissues apart, has faded by the last block.
+        if self.pooling == "depths" and number in (self.depth // 3, 2 * self.depth // 3):
+            pooled += self._pooled(nn.standardize(x.astype(jnp.float32), epsilon=self.epsilon))
+        return [x, *pooled]
+
+    def _pooled(self, x: Array) -> list[Array]:
+        parts = self.pooling.replace("depths", "cls+mean").split("+")
+        return [x[:, 0] if part == "cls" else x[:, 1 + self.registers :].mean(1) for part in parts]
 
     def _block(self, prefix: str, x: Array, mode: layers.Mode, last: bool) -> Array:
         def dense(name: str, units: int, x: Array) -> Array:

@@ -8,18 +8,21 @@ import filelock
 import jax
 import numpy as np
 import xxhash
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from engine import host, parallel, storage
 from engine.data import stores
 from engine.data.feeds.feeds import Feed, ResidentFeed
 from engine.data.feeds.lanes import Lanes
 from engine.models.classifier import Classifier, Variables
+from engine.models.layers import FITTED
 from engine.progress import Advance, Progress
 from engine.training import scoring
 from engine.training.step import State
 from engine.training.trainee import Trainee
 
 _READ_AT_ONCE = 256
+_MOST_SAMPLED = 1024
 
 
 def on_features(trainee: Trainee, cache_dir: str, data: str, progress: Progress) -> Trainee:
@@ -28,21 +31,21 @@ def on_features(trainee: Trainee, cache_dir: str, data: str, progress: Progress)
     model, output = step.model, step.model.network.output
     only_head = step.learning.freeze and list(step.trained(whole)) == [output]
     if not only_head or step.augments or not model.network.has_features or jax.process_count() > 1:
-        return trainee
+        return _standardised(trainee)
+    body = {path: x for path, x in flatten_dict(whole).items() if path[1:3] != ("network", output)}
 
     def head_of(variables: Variables) -> Variables:
-        return {"params": {"network": {output: variables["params"]["network"][output]}}}
+        return unflatten_dict({p: x for p, x in flatten_dict(variables).items() if p not in body})
 
     def with_head(head: Variables) -> Variables:
-        layers = whole["params"]["network"] | head["params"]["network"]
-        return whole | {"params": {"network": layers}}
+        return unflatten_dict(body | flatten_dict(head))
 
     def save(state: State, best: Variables | None, record: Any) -> None:
         state = state._replace(variables=with_head(state.variables))
         trainee.save(state, best and with_head(best), record)
 
     key = xxhash.xxh3_64(f"{data}{model.preprocessing}{model.dtype}{_described(model)}".encode())
-    for weight in jax.tree.leaves(with_head({"params": {"network": {output: None}}})):
+    for weight in jax.tree.leaves(body):
         key.update(np.ascontiguousarray(weight).data)
     scorer, views = scoring.Scorer(model.headless(), [whole], 1), trainee.timetable.views
     cache = host.cache_folder(cache_dir, "features")
@@ -62,7 +65,7 @@ def on_features(trainee: Trainee, cache_dir: str, data: str, progress: Progress)
         return ResidentFeed(store, feed.examples, lanes, feed.sharding)
 
     held_out = Lanes(feeds[1].lanes.count, scoring.batch_size(head, feeds[1].sharding))
-    return dataclasses.replace(
+    alone = dataclasses.replace(
         trainee,
         step=dataclasses.replace(
             step, model=head, learning=dataclasses.replace(step.learning, freeze=0)
@@ -72,6 +75,25 @@ def on_features(trainee: Trainee, cache_dir: str, data: str, progress: Progress)
         save=save,
         state=trainee.state._replace(variables=head_of(whole)),
         best=trainee.best and head_of(trainee.best),
+    )
+    return _standardised(alone)
+
+
+def _standardised(trainee: Trainee) -> Trainee:
+    """Fits a new `ScaledDense`: features are centred, alike, and together of length 1."""
+    model, variables, feed = trainee.step.model, trainee.state.variables, trainee.training
+    flat, output = flatten_dict(variables), ("network", model.network.output)
+    if (FITTED, *output, "gain") not in flat or flat["params", *output, "kernel"].any():
+        return trainee
+    rows = np.sort(np.random.default_rng(0).permutation(feed.examples.inputs)[:_MOST_SAMPLED])
+    chunks = (stores.read(feed.store, np.array(own)) for own in parallel.chunks(rows.tolist(), 64))
+    batches = scoring.Scorer(model.headless(), [variables], 1).outputs(chunks, len(rows))
+    features = np.concatenate([own for (own,) in batches])
+    variance = features.var(0)
+    gain = ((variance + 1e-3 * variance.mean() + 1e-12) * len(variance)) ** -0.5
+    flat |= {(FITTED, *output, "mean"): features.mean(0), (FITTED, *output, "gain"): gain}
+    return dataclasses.replace(
+        trainee, state=trainee.state._replace(variables=unflatten_dict(flat))
     )
 
 

@@ -44,8 +44,12 @@ def suited(examples: int, optimizer: str) -> dict[str, Any]:
     }
 
 
-def for_vit(usual: dict[str, Any], optimizer: str, stages: int, freeze: int) -> dict[str, Any]:
+def for_vit(
+    usual: dict[str, Any], optimizer: str, stages: int, freeze: int, pooling: str
+) -> dict[str, Any]:
     """Fine-tuning needs fewer and gentler steps, and the early stages hardly any."""
+    if freeze >= stages and pooling == "depths":  # stopping here is what regularises the head
+        return usual | {"batch_size": 16, "epochs": 20, "learning_rate": 0.01}
     return usual | {
         "batch_size": min(usual["batch_size"], 64),
         "epochs": usual["epochs"] // 3,

@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from engine import assembly, recipes, storage
-from engine.config import LABELS, MACHINE, PIXELS, Config, names_in
+from engine import recipes, storage, suiting
+from engine.config import LABELS, MACHINE, PIXELS, SETTINGS, Config, names_in
 from engine.data.dataset import Dataset
 from engine.errors import UserError
 from engine.evaluation import summary
@@ -27,7 +27,8 @@ from engine.training.loop import Loop
 from engine.workflows.train import PlannedRun, load_data
 
 _REPEATS = ("seed", "split_seed", "fold")  # runs that differ only in these are one setting
-_IN_THE_DATA = ("config", "data", "feed", "cache_dir", "pretrained", LABELS, PIXELS)
+_IN_THE_DATA = ("config", "data", "feed", "cache_dir", "pretrained", "from_data", LABELS, PIXELS)
+_OF_A_SETTING = SETTINGS.keys() - {*_REPEATS, "workdir"}
 _FIXED = {"workdir", "config", "folds", "fold", *names_in(MACHINE)}
 
 
@@ -83,17 +84,18 @@ def _train_all(
     stored = [begun(Path(config.workdir)) for config in configs]
     # A new fold or seed joins those of its setting as they are, or they could not predict together.
     siblings = {_setting(point): run for point, run in zip(points, stored, strict=True) if run}
-    loaded: dict[tuple[Config, int], tuple[Dataset, Config]] = {}
+    loaded: dict[tuple[Config, int], tuple[Dataset, dict[str, Any]]] = {}
     planned = []
     for given, point, own in zip(configs, points, stored, strict=True):
         like = own or siblings.get(_setting(point))
         config = recipes.resumed(given, like, () if own else _REPEATS) if like else given
-        key = (config.only(*_IN_THE_DATA), like.read_as if like else 0)
+        deciding = _OF_A_SETTING if suiting.applies(config) else _IN_THE_DATA
+        key = (config.only(*deciding), like.read_as if like else 0)
         if key not in loaded:
-            loaded[key] = load_data(config, once, like)
-        data, fitted = loaded[key]
-        config = config.replace(**{n: getattr(fitted, n) for n in ("feed", *assembly.FITTED)})
-        planned.append(PlannedRun(data, config, given, own, like))
+            data, fitted = load_data(config, once, like)
+            loaded[key] = data, dict(vars(fitted).items() - vars(config).items())
+        data, decided = loaded[key]
+        planned.append(PlannedRun(data, config.replace(**decided), given, own, like))
     once(Note(planned[0].holdout.overview()))
     for done, _ in enumerate(_each_finished(planned, once), 1):
         progress(Advance("sweep", done, len(planned), "runs"))

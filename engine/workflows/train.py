@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import assembly, recipes, storage
+from engine import assembly, recipes, storage, suiting
 from engine.config import Config
 from engine.data import files
 from engine.data.dataset import Dataset
@@ -84,6 +84,12 @@ def load_data(config: Config, progress: Progress, like: Run | None) -> tuple[Dat
     if config.feed != "stream" and jax.process_count() == 1:  # else each needs only a part
         cached.read_ahead()
     (found, inputs), free = assembly.find(config, like), devices.free_bytes()
+    chosen = {}
+    if suiting.applies(config) and (seen := suiting.glance(config, found)):
+        if chosen := suiting.chosen(config, seen):
+            progress(Note(suiting.described(chosen, seen)))
+        inputs = assembly.pictures(config := config.replace(**chosen))
+        cached = inputs.slot()
 
     def fits(size: int) -> bool:
         if config.feed != "auto":
@@ -92,11 +98,12 @@ def load_data(config: Config, progress: Progress, like: Run | None) -> tuple[Dat
 
     keep = bool(cluster.gather(cached.has_room(inputs.least_bytes(found))).all())
     data, fitted = assembly.load(config, found, keep, progress, fit=not like)
+    suiting.require_weights(config, chosen)
     feed = "resident" if fits(data.bytes) else "stream"  # tiles are only counted now
     if config.feed == "auto" and inputs.least_bytes(found):
         needs = f"{data.bytes / 1e9:.2f} GB, and {max(free, 0) / 1e9:.1f} GB is free"
         progress(Note(f"Using the {feed} feed: the images take {needs}."))
-    return data, fitted.replace(feed=feed)
+    return data, fitted.replace(feed=feed, from_data="")
 
 
 class PlannedRun:
@@ -110,7 +117,7 @@ class PlannedRun:
         config = config.replace(model=published.model) if published else config
         if published and config.model == "vit":
             stages = published.backbone.stages
-            suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze)
+            suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze, config.pooling)
         usual_batch = recipes.configure(config.config).batch_size or suited["batch_size"]
         suited["learning_rate"] *= sizes.rate_gain(config.batch_size, usual_batch)
         config = config.replace(**{name: getattr(config, name) or suited[name] for name in suited})

@@ -16,6 +16,10 @@ from engine.errors import UserError
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
+class Unavailable(UserError):
+    """Neither in the Hub's cache nor to be had from it."""
+
+
 @dataclass(frozen=True)
 class Files:
     """`source` is hf:NAME, hf:NAME@REVISION, a folder, or a file of weights alone."""
@@ -102,9 +106,10 @@ class Files:
         if path := self._find(*names):
             return path
         if self.on_hub:
-            raise self.refusal(
-                "could not be downloaded. Check the name and the connection, and run `hf auth "
-                f"login` if the model is private. Or bring {_WEIGHTS[0]} and the JSON files from "
+            raise Unavailable(
+                f"--pretrained={self.source} could not be downloaded. Check the name and the "
+                "connection, and run `hf auth login` if the model is private. "
+                f"Or bring {_WEIGHTS[0]} and the JSON files from "
                 f"https://huggingface.co/{self.name} in a folder, and pass --pretrained=FOLDER."
             )
         if Path(self.source).is_dir():
