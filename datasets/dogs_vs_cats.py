@@ -20,13 +20,13 @@ RECIPES = {
     },
     "best": _PHOTOS
     | {
-        "model": "resnet18",
-        "pretrained": "imagenet",
-        "freeze": 5,  # ImageNet knows cats and dogs, so only the output layer is trained
-        "image_size": 176,
-        "epochs": 1,
-        "batch_size": 32,
-        "learning_rate": 0.01,
+        "model": "vit",
+        "pretrained": "hf:facebook/dinov2-small",
+        "freeze": 13,  # its last block knows cats and dogs, so only the output layer is trained
+        "augment": False,
+        "image_size": 112,
+        "views": 1,
+        "learning_rate": 1e-3,
     },
     "reference": {
         "model": "cnn2_32",

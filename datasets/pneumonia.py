@@ -6,16 +6,18 @@ from engine.config import Config
 from engine.data import sources
 from engine.errors import UserError
 
-# The test X-rays differ from the training ones, and strong augmentation is what carries over.
-_DEFAULT = {
-    "image_size": 96,
+_XRAYS = {
     "channels": 1,
-    "batch_size": 32,
-    "epochs": 20,
     "valid_fraction": 0.1,
     "balance_classes": True,
     "keep_balance": True,  # the three in four that are ill in training say nothing of a clinic
     "label_smoothing": 0.1,
+}
+# The test X-rays differ from the training ones, and strong augmentation is what carries over.
+_DEFAULT = _XRAYS | {
+    "image_size": 96,
+    "batch_size": 32,
+    "epochs": 20,
     "rotation": 40,
     "shift": 0.2,
     "shear": 10,
@@ -44,15 +46,13 @@ _REFERENCE = {
 }
 RECIPES = {
     "default": _DEFAULT,
-    "best": _DEFAULT
+    "best": _XRAYS
     | {
-        "model": "resnet18",
-        "pretrained": "imagenet",
-        "stages": 3,
-        "freeze": 2,
-        "image_size": 128,
-        "epochs": 3,
-        "learning_rate": 3e-3,
+        "model": "vit",
+        "pretrained": "hf:facebook/dinov2-small",
+        "freeze": 13,
+        "pooling": "depths",
+        "image_size": 112,
     },
     "subtype": _DEFAULT,
     "reference": _REFERENCE,

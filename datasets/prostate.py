@@ -10,6 +10,7 @@ _CORES = _STAINED | {"tiles": True, "batch_size": 32, "epochs": 12}
 RECIPES = {
     "default": _CORES | {"image_size": 96, "verdict": "mean"},
     "best": {
+        "model": "vit",
         "pretrained": "hf:facebook/dinov2-small",
         "freeze": 13,
         "pooling": "depths",

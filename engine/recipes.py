@@ -66,7 +66,7 @@ def configure(config: str, **changes: Any) -> Config:
     if (settings | changes).get("annotations"):  # what it learns from are patches of one scale
         changes |= {"tiles": False, "resize": "none"}
     if changes.get("pretrained") in ("", "none"):
-        settings = _without(settings, "freeze", *["model"] * (usual.model == "vit"))
+        settings = _without(settings, "freeze", *["model", "pooling"] * (usual.model == "vit"))
     elif "pretrained" in changes or "model" not in settings:
         settings = _for_pretrained(settings, changes)
     if (settings | changes).get("model") == "vit":

@@ -92,7 +92,7 @@ def test_the_weights_choose_the_network_its_size_and_its_training(published):
     assert config.microns_per_pixel * 16 == pytest.approx(0.972 * 96)
     assert engine.configure("images", pretrained=published, optimizer="sgd").optimizer == "sgd"
     scratch = engine.configure("dogs_vs_cats:best", pretrained="none")
-    assert (scratch.model, scratch.pretrained, scratch.freeze) == ("resnet18", "", 0)
+    assert (scratch.model, scratch.pretrained, scratch.freeze) == ("jet", "", 0)
     with pytest.raises(engine.UserError, match="Leave out --model"):
         tiny("", "", pretrained=published)
 

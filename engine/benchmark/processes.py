@@ -26,6 +26,7 @@ _PROGRAMS = {
     "patchjet": ("engine.benchmark.probes", ()),
     "keras": ("engine.benchmark.peers.keras_peer", ("tensorflow", "keras", "PIL")),
     "pytorch": ("engine.benchmark.peers.torch_peer", ("torch",)),
+    "pytorch, fine-tuned": ("engine.benchmark.peers.torch_small", ("torch",)),
     "tf.data": ("engine.benchmark.peers.tfdata_peer", ("tensorflow",)),
     "onnxruntime": ("engine.benchmark.peers.runtime_peer", ("onnxruntime",)),
     "openvino": ("engine.benchmark.peers.runtime_peer", ("openvino",)),
