@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from engine import parallel, recipes
+from engine import assembly, parallel, recipes
 from engine.config import Config
 from engine.data import files
 from engine.data.pixels import decode
 from engine.errors import UserError
+from engine.inputs.pictures import Pictures
 from engine.models.pretrained.files import Unavailable
 from engine.runs.origins import Start
 from engine.training.augment import Augmentation
@@ -41,8 +42,9 @@ class Glance:
 def applies(config: Config) -> bool:
     """Not if the user has named or shaped a network, or takes slides apart."""
     shaped = config.pretrained or config.width or config.crop or config.stages != 4
-    whole = not (config.tiles or config.annotations or config.bags or recipes.builder(config))
-    return "model" in config.open and config.model == "jet" and whole and not shaped
+    shaped = shaped or config.model != "jet" or recipes.builder(config)
+    whole = type(assembly.pictures(config)) is Pictures and not config.bags
+    return "model" in config.open and whole and not shaped
 
 
 def glance(config: Config, found: pd.DataFrame) -> Glance | None:
