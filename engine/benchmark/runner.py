@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import host
-from engine.benchmark import accuracy, compiled, gpu, inference, kinds, scale, training
+from engine.benchmark import accuracy, compiled, gpu, inference, kinds, scale, small, training
 from engine.benchmark.bench import Bench
 from engine.errors import UserError
 
@@ -19,6 +19,7 @@ SUITES = {
     "scale": scale.full_size,
     "accuracy": accuracy.time_to_accuracy,
     "gpu": gpu.suite,
+    "small": small.suite,
     "compiled": compiled.suite,
 }
 _FILTERED = ("train", "networks", "predict", "inputs", "scale")
