@@ -193,7 +193,8 @@ class Config:
         for name in changes.keys() - SETTINGS.keys():
             raise UserError(f"There is no setting {name}. {suggestion(name, list(SETTINGS))}")
         left = ",".join(name for name in self.open if name not in changes)
-        return dataclasses.replace(self, **{"from_data": left} | changes)
+        changes.setdefault("from_data", left)
+        return dataclasses.replace(self, **changes)
 
     @property
     def open(self) -> list[str]:

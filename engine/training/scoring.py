@@ -69,10 +69,8 @@ class Scorer:
         return self.calibration(np.concatenate(means)), np.concatenate(marks)
 
     def among(self, numbers: Sequence[int]) -> "Scorer":
-        members, familiar = (
-            [own[n] for n in numbers if own] for own in (self.members, self.familiar)
-        )
-        return replace(self, members=members, familiar=familiar)
+        familiar = [self.familiar[n] for n in numbers if self.familiar]
+        return replace(self, members=[self.members[n] for n in numbers], familiar=familiar)
 
     def outputs(self, chunks: Iterable[np.ndarray], most: int) -> Iterator[list[np.ndarray]]:
         """Each member's scores, batch by batch."""
