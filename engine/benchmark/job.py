@@ -32,6 +32,8 @@ class Job(NamedTuple):
     pretrained: str = ""  # a published network's folder, or a run
     exports: str = ""  # a folder of ONNX files
     runtime: str = ""  # that runs them
+    seed: int = 0
+    saved: str = ""  # where a trained model is, or goes
 
     @property
     def shape(self) -> tuple[int, int, int]:

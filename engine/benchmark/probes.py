@@ -204,6 +204,13 @@ def arrays(job: Job) -> Result:
     return {RATE: _rate(lambda: model.predict(images), len(images))}
 
 
+def score(job: Job) -> Result:
+    """The second class's probability, for the array of images that the manifest names."""
+    model = load(job.saved)
+    table = model.predict(np.load(job.manifest))
+    return {"probabilities": table[model.decision.columns[1]].tolist()}
+
+
 def _tiles_scored(model: Any, slide: str, maps: Path | None = None) -> int:
     counted = [0]
 
@@ -275,6 +282,7 @@ if __name__ == "__main__":
         index=index,
         read=read,
         arrays=arrays,
+        score=score,
         slide=slide,
         map=_whole(lambda job, maps: _tiles_scored(load(job.pretrained), job.manifest, maps)),
         decode=_whole(_decode),

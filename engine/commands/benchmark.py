@@ -14,7 +14,7 @@ from engine.commands.flags import Option
 from engine.commands.terminal import Terminal
 
 _TIMED = ("train", "networks", "predict", "slide", "inputs", "commands", "scale", "accuracy")
-SUITES = (*_TIMED, "small", "gpu", "compiled")
+SUITES = (*_TIMED, "sealed", "small", "gpu", "compiled")
 OPTIONS = [
     Option("suite", "train", "", SUITES),
     Option("data", "", "PCam patches as loose files, in any layout that --config=pcam takes."),

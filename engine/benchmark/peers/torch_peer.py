@@ -90,7 +90,7 @@ def _view(images: Tensor, view: int) -> Tensor:
 
 
 def _network(job: Job) -> nn.Module:
-    torch.manual_seed(0)
+    torch.manual_seed(job.seed)
     if job.model == "jet":
         return Jet(job.width, job.channels)
     if job.model == "vit":
@@ -143,6 +143,17 @@ def _augmented(images: Tensor) -> Tensor:
     return (images * (1 + 0.1 * gain) + 0.05 * 255 * offset).clamp(0, 255)
 
 
+@functools.cache
+def _imagenet_colours() -> Tensor:
+    means_and_deviations = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
+    return torch.tensor(means_and_deviations, device=DEVICE).view(2, 1, 3, 1, 1)
+
+
+def _standardised(images: Tensor) -> Tensor:
+    mean, deviation = _imagenet_colours()
+    return (_unit_range(images) - mean) / deviation
+
+
 def fine_tune(job: Job) -> Result:
     """ImageNet weights, dihedral and colour augmentation, one-cycle AdamW."""
     from huggingface_hub import hf_hub_download
@@ -154,19 +165,21 @@ def fine_tune(job: Job) -> Result:
     network.load_state_dict(network.state_dict() | weights)
     trainer = Trainer(job, network, weight_decay=0.01)
     (images, labels), (held_out, truth) = _read(job, "train"), _read(job, "valid")
-    mean = torch.tensor([0.485, 0.456, 0.406], device=DEVICE).view(1, 3, 1, 1)
-    deviation = torch.tensor([0.229, 0.224, 0.225], device=DEVICE).view(1, 3, 1, 1)
-
-    def prepare(batch: Tensor) -> Tensor:
-        return (_unit_range(batch) - mean) / deviation
-
     steps = job.epochs * math.ceil(len(images) / job.batch_size)
     schedule = torch.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 2e-3, steps, pct_start=0.2)
     for _ in range(job.epochs):
         for rows in _shuffled(len(images), job.batch_size):
-            trainer.step(prepare(_augmented(images[rows])), labels[rows])
+            trainer.step(_standardised(_augmented(images[rows])), labels[rows])
             schedule.step()
-    return {"auc": _auc(truth, trainer.score(held_out, prepare, job.views))}
+    torch.save(network.state_dict(), job.saved)
+    return {"auc": _auc(truth, trainer.score(held_out, _standardised, job.views))}
+
+
+def score(job: Job) -> Result:
+    """What `fine_tune` saved, on the array of images that the manifest names."""
+    trainer, images = Trainer(job, _network(job)), torch.from_numpy(np.load(job.manifest))
+    trainer.network.load_state_dict(torch.load(job.saved))
+    return {"probabilities": trainer.score(images.to(DEVICE), _standardised, job.views).tolist()}
 
 
 def _for_inference(job: Job) -> Callable[[Tensor], Tensor]:
@@ -294,5 +307,5 @@ def ordinary(job: Job) -> Result:
 
 
 if __name__ == "__main__":
-    tasks = step, train, fine_tune, predict, arrays, export, embed, bags, ordinary
+    tasks = step, train, fine_tune, score, predict, arrays, export, embed, bags, ordinary
     serve(**{task.__name__: task for task in tasks})
