@@ -96,7 +96,7 @@ def test_the_counted_program_is_the_full_size_recipes():
     programs = Programs(recipes.configure("pcam"), devices.split_over(jax.devices()))
     assert (programs.config.width, programs.seating.places, programs.seating.span) == (48, 64, 1)
     score, *given = programs.score()
-    assert jax.eval_shape(score, *given).shape[1] == 2
+    assert jax.eval_shape(score, *given)[0].shape[1] == 2
 
 
 def test_without_the_plugin_the_suite_says_what_to_install(cli, tmp_path, monkeypatch):

@@ -52,7 +52,7 @@ def assert_as_predicted(path, workdir, inputs, **settings):
 
 def altered(run, folder, settings=(), metrics=(), **described):
     """A copy of a run that is of another kind, which is quicker than training one."""
-    shutil.copytree(run.path, folder)
+    shutil.copytree(run.path, folder, ignore=shutil.ignore_patterns("familiar.npz"))
     stored = json.loads((folder / "config.json").read_text()) | described
     stored["settings"] |= settings
     (folder / "config.json").write_text(json.dumps(stored))

@@ -11,8 +11,7 @@ from engine.benchmark.peers import torch_networks
 from engine.models import attention, introspection, jet
 from engine.models.kernels import CPU
 from engine.models.layers import Mode
-from engine.models.network import Head, Network
-from engine.models.network import MODELS
+from engine.models.network import MODELS, Head, Network
 from engine.models.preprocessing import Bag, Rows
 from engine.models.pretrained import origin
 

@@ -19,8 +19,8 @@ SUITES = {
     "scale": scale.full_size,
     "accuracy": accuracy.held_out,
     "sealed": accuracy.sealed,
-    "gpu": gpu.suite,
     "small": small.suite,
+    "gpu": gpu.suite,
     "compiled": compiled.suite,
 }
 _FILTERED = ("train", "networks", "predict", "inputs", "scale")
