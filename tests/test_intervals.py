@@ -109,7 +109,7 @@ def test_an_absent_class_has_no_scores():
     got = metrics.score(table[table["label"] != "2"], decision)
     assert set(got["per_class"]["2"].values()) == {0, None}
     assert got["intervals"]["f1"] is None
-    assert "class 2 occurs" in got["no_interval"]
+    assert "have the class 2" in got["no_interval"]
     alone = table[table["label"] == "1"]
     assert metrics.score(alone, decision)["sensitivity"] is None
     got = metrics.score(alone, Decision(decision.classes, "1"))

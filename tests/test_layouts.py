@@ -362,3 +362,11 @@ def test_random_layouts_are_read_right_and_seldom_refused(tmp_path):
         assert (tuple(index["label"]), tuple(index["split"])) == (labels, splits), seed
         assert same_partition(index["group"].tolist(), patients), seed
     assert len(refused) <= 3, refused
+
+
+@pytest.mark.parametrize("flags", [{}, {"label_column": "diagnosis"}])
+def test_a_table_that_matches_nothing_is_named_before_the_folders(tmp_path, flags):
+    paths = [f"{7001 + n}/{n}{k}.png" for n in range(8) for k in "ab"]
+    rows = ["PatientID,diagnosis", *(f"MRN-{n},{'ab'[n % 2]}" for n in range(8))]
+    with pytest.raises(UserError, match=r"^No id in labels.csv matches a file.*MRN-0"):
+        read(build(tmp_path, paths, labels=rows), **flags)

@@ -156,3 +156,10 @@ def test_sure_answers_keep_their_order():
     rounded = softmax(np.float32([[0, 20], [0, 25]]), axis=1)
     first, second = Decision(("a", "b")).in_float64(rounded)[:, 1]
     assert first < second < rounded[0, 1] == rounded[1, 1]
+
+
+def test_npv_is_undefined_where_nothing_is_called_negative():
+    table, decision = scored(("ill", "well"), positive="ill")
+    got = metrics.score(table.assign(prediction="ill"), decision)
+    assert got["npv"] is got["intervals"]["npv"] is None
+    assert "npv" in got["no_interval"]

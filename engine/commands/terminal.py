@@ -79,4 +79,6 @@ def table(frame: Any) -> str:
 def results(frame: Any, workdir: str, terminal: Terminal) -> None:
     """A comparison, with the spreads of only its first two scores, so that it fits a screen."""
     print(table(frame.drop(columns=[name for name in frame if name.endswith("_sd")][2:])))
-    terminal.say(f"The full table is {workdir}/results.csv.")
+    terminal.say(
+        f"These are means over each setting's runs. The full table is {workdir}/results.csv."
+    )

@@ -64,8 +64,8 @@ def tolerate(skipped: pd.DataFrame, usable: int, progress: Progress) -> None:
     if not usable or faults > max(10, total / 100):
         missing = usable and (skipped["problem"] == NO_FILE).any()
         raise UserError(
-            f"{len(skipped):,} of {total:,} files cannot be used, which is too many to leave out. "
-            f"`inspect` lists them all. {causes}."
+            f"{len(skipped):,} of {total:,} examples cannot be used, too many to leave out. "
+            f"{causes}. `inspect` lists them all."
             + " To use only the files that are there, pass --skip_missing."
             * bool(missing)
         )

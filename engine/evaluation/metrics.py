@@ -175,7 +175,7 @@ def _shares(own: np.ndarray, called: np.ndarray, scores: np.ndarray) -> dict[str
         "auc": [_share(own, placements), _share(~own, placements)],
         "precision": [_share(called, right)] if called.any() else [],
         "f1": [_share(own | called, right, hits_count=2)],
-        "npv": [_share(~called, right)] if not called.all() else [],
+        **({} if called.all() else {"npv": [_share(~called, right)]}),
         "average_precision": _average_precision(own, scores),
     }
 
@@ -239,13 +239,13 @@ def _why_none(names: list[str], tables: list[pd.DataFrame], decisions: list[Deci
     units = pd.Series(units_of(tables[0]["group"]))
     kind = "groups" if (tables[0]["group"] != "").any() else "examples"
     causes = []
-    for column, verb in (("label", "occurs"), ("prediction", "is predicted")):
+    for column, verb in (("label", "have the class"), ("prediction", "are predicted as")):
         scarce: dict[str, None] = {}
         for table, decision, rows in asked:
             counts = units.iloc[rows].groupby(table[column].to_numpy()).nunique()
             scarce |= dict.fromkeys(c for c in decision.classes if counts.get(c, 0) < 2)
         if scarce:
-            causes.append(f"class {some(scarce)} {verb} in fewer than two {kind}")
+            causes.append(f"fewer than two {kind} {verb} {some(scarce)}")
     return f"No interval for {', '.join(names)}: {causes[0]}, too few to show how scores vary."
 
 

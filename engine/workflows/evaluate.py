@@ -187,6 +187,8 @@ def _parts(
     for number, run in enumerate(model.runs):
         own = run.examples()
         wanted = own["id"][own["split"] == split]
+        if wanted.empty:
+            raise UserError(f"{run.path} has no {split} split. Try another --split, or --data.")
         files.require_all(wanted, own_ids, source)
         rows, found = files.among(own_ids, wanted), patients.as_in_run(found, own_ids, own)
         alike.setdefault(rows.tobytes(), ([], found[rows].assign(split=split)))[0].append(number)
@@ -274,8 +276,8 @@ def _difference(ours: Evaluated, theirs: Evaluated, by_content: bool) -> dict[st
     same = len(one) == len(other) == len(one.merge(other))
     if first.decision.classes != second.decision.classes or not same:
         raise UserError(
-            "The two runs must have the same classes and examples to be compared. "
-            "Train them with one --split_seed, or give both the same --data."
+            "The two runs must have the same classes and examples to be compared. Train them "
+            "with the same --split_seed and fractions, or give --data that is new to both."
         )
     aligned = first.table[["id"]].merge(second.table, on="id")
     differences = metrics.compare([first.table, aligned], [first.decision, second.decision])

@@ -41,7 +41,12 @@ def annotated(
         for level in layout.candidates()
         if not any(_says(values, level.values) for values, _ in groups.values())
     ]
-    labels = labelling.labelled(layout, levels, eligible, reading, bool(named))
+    try:
+        labels = labelling.labelled(layout, levels, eligible, reading, bool(named))
+    except UserError as error:
+        if links or not doubts:
+            raise
+        raise type(error)(f"{doubts[0].problem} {error}") from None  # likely the true cause
     _require_no_doubt(doubts, labels, reading, bool(groups))
     index = images.assign(label=labels.values, label_source=labels.sources)
     if named:

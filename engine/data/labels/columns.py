@@ -239,7 +239,8 @@ def _only(table: Table, columns: list[str], usual: bool) -> Labels | None:
 
 
 def which_label(table: Table, columns: list[str]) -> Question:
-    shown = (f"{table.spelt(name)} ({some(table.cells[name].unique(), 2)})" for name in columns)
+    values = {name: filter(None, table.cells[name].unique()) for name in columns}
+    shown = (f"{table.spelt(name)} ({some(own, 2)})" for name, own in values.items())
     return Question(
         f"Which column of {table.name} is the label? Pass --label_column with one of "
         f"{some(shown, 20)}. For several findings, pass --label_columns=A,B."
