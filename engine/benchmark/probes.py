@@ -57,12 +57,16 @@ def _steps(
     if programs.steps > 1:
         work = dispatch.as_work(next(feed.stretches(0, 0, 0))._replace(stop=_ENDLESS), 0, sharding)
 
+    queue = 1
+
     def run(count: int) -> float:
-        nonlocal state
-        for chunk in parallel.chunks(range(count), devices.most_queued_steps()):  # as the loop does
-            for _ in chunk:
+        nonlocal state, queue
+        while taken := min(count, queue):  # as the loop does
+            started = time.monotonic()
+            for _ in range(taken):
                 state = train(state, work)
             jax.block_until_ready(state)
+            count, queue = count - taken, devices.next_queue(taken, time.monotonic() - started)
         return float(np.array(state.totals)[0])
 
     return run, programs.steps * job.batch_size

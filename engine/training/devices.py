@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from engine.training import cluster
 AXIS = "devices"
 _MOST_CPU_DEVICES = 8  # beyond this, each device's share of a batch is too small to pay
 _SMALL_GPU_BYTES = 8 * 10**9  # assumed when the allocator keeps no statistics
+_QUEUE_SECONDS = 0.5  # between the moments at which the host waits for the devices
 _XLA_CACHES = "xla_gpu_per_fusion_autotune_cache_dir"  # JAX's default
 
 
@@ -111,9 +113,11 @@ def compute_type(precision: str) -> str:
     return "bfloat16" if float(capability) >= 8 else "float32"  # older GPUs only emulate it
 
 
-def most_queued_steps() -> int:
-    """With a long queue, XLA on a CPU blocks a thread that an all-reduce needs, and hangs."""
-    return 8 if jax.default_backend() == "cpu" else 256
+def next_queue(dispatches: int, seconds: float) -> int:
+    """Dispatches to queue before the host waits again, after so many took so long."""
+    # With a long queue, XLA on a CPU blocks a thread that an all-reduce needs, and hangs.
+    most = 8 if jax.default_backend() == "cpu" else 256
+    return max(1, min(math.ceil(dispatches * _QUEUE_SECONDS / seconds), most))
 
 
 def batches_per_call(batches: int) -> int:

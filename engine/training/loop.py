@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from concurrent import futures
@@ -22,7 +21,6 @@ from engine.training import cluster, devices
 from engine.training.dispatch import Alone
 from engine.training.signals import StopRequest
 
-_CHUNK_SECONDS = 0.5  # between the moments at which the host waits for the devices
 _EPOCH_SAVE_SECONDS = 1.0  # for each model: epochs shorter than this share a checkpoint
 _PROFILED_DISPATCHES = 5
 _VALIDATED_AT_ONCE = 8  # batches, between looks at the stop signal
@@ -101,8 +99,7 @@ class Loop:
                 trainee.require_finite(totals, f"by step {self._done:,}")
                 trainee.record.epoch_seconds += seconds / len(self._all)
             self.group.report(self.progress, epoch, self._done - before)
-            most = min(2 * self._chunk, devices.most_queued_steps())
-            self._chunk = np.clip(math.ceil(taken * _CHUNK_SECONDS / seconds), 1, most)
+            self._chunk = min(2 * self._chunk, devices.next_queue(taken, seconds))
             self._pause(self._timetable.checkpoint_seconds)
 
     def _timed(self, dispatches: Iterator[Any]) -> Iterator[Any]:
