@@ -30,7 +30,7 @@ def moved(tmp_path):
 def test_the_distance_is_that_of_mahalanobis():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(2000, 3)) @ [[1, 1, 0], [0, 2, 1], [0, 0, 5]] + 7
-    centre, matrix = familiarity.ellipsoid(points[:1000], points[1000:])
+    centre, matrix = familiarity.ellipsoid(points[:1000], points[1000:], 0.01)
     inverse = np.linalg.inv(np.cov(points[:1000].T))
     expected = distance.cdist(points, [points[:1000].mean(0)], "mahalanobis", VI=inverse)[:, 0]
     ratios = np.linalg.norm((points - centre) @ matrix, axis=1) / expected
@@ -40,7 +40,7 @@ def test_the_distance_is_that_of_mahalanobis():
 
 def test_fewer_examples_than_features_do_not_make_all_new_ones_unfamiliar():
     points = np.random.default_rng(0).normal(size=(1060, 300))
-    fitted = familiarity.ellipsoid(points[:60], points[:1])  # validation is of no help here
+    fitted = familiarity.ellipsoid(points[:60], points[:1], 0.01)  # validation is of no help here
     assert marked(points[60:], *fitted).mean() < 0.05
     assert marked(points[60:] + 1, *fitted).all()
 
@@ -48,7 +48,7 @@ def test_fewer_examples_than_features_do_not_make_all_new_ones_unfamiliar():
 def test_either_space_marks_a_picture():
     rng = np.random.default_rng(0)
     pixels, features = np.stack([picture(rng, 0) for _ in range(200)]), rng.normal(size=(200, 4))
-    spaces = (familiarity.ellipsoid(x, x) for x in (familiarity.looks(pixels), features))
+    spaces = (familiarity.ellipsoid(x, x, 0.01) for x in (familiarity.looks(pixels), features))
     distances = familiarity.Familiar(*next(spaces), *next(spaces)).distances
     assert np.median(distances(pixels, features)) < 1
     assert distances(pixels, features + 9).min() > 1

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 COLUMN = "unfamiliar"
-_BEYOND = 0.01  # of held-out examples, in each of the two spaces
+BEYOND = 0.02, 0.01  # of held-out examples, by looks and by features
+_FAINT = 2  # levels of 255. Below this, blank pictures would be told apart by their noise.
 _LEAST_SPREAD = 0.1  # of the mean one, so that a feature which never varied does not decide
 _RIDGE = 0.01  # variance added in every direction, since few examples span few
 _WORTH_SAYING = 0.1  # of new examples
@@ -38,7 +39,7 @@ def looks(pixels: Any) -> Any:
     rows = [pixels[:, n : pixels.shape[1] - 4 + n : 4].astype(xp.float32) for n in (0, 1, 2, 4)]
     changes = [below - rows[0] for below in rows[1:]]
     changes += [change - xp.roll(change, 1, 3) for change in changes]  # of hue alone
-    logs = [xp.log(0.1 + abs(change).mean(1).mean(1)) for change in changes]
+    logs = [xp.log(_FAINT + abs(change).mean(1).mean(1)) for change in changes]
     return xp.concat([rows[0].mean(1).mean(1) / 255, *logs], axis=1)
 
 
@@ -46,8 +47,8 @@ def _lengths(points: Any, centre: Any, matrix: Any) -> Any:
     return (((points - centre[None]) @ matrix) ** 2).sum(1) ** 0.5
 
 
-def ellipsoid(trained: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Around nearly all of both, [N, D]. Each of the `trained` is measured as if left out."""
+def ellipsoid(trained: np.ndarray, held_out: np.ndarray, beyond: float) -> tuple[np.ndarray, ...]:
+    """Around all but `beyond` of both, [N, D]. Each of the `trained` is measured as if left out."""
     count, centre = len(trained), trained.mean(0, dtype=np.float64)
     scatter = (trained - centre).T @ (trained - centre)
     variances = scatter.diagonal()
@@ -56,7 +57,7 @@ def ellipsoid(trained: np.ndarray, held_out: np.ndarray) -> tuple[np.ndarray, np
     leverage = np.minimum(_lengths(trained, centre, matrix) ** 2 + 1 / count, 1 - 1e-9)
     left_out = (leverage / (1 - leverage) - 1 / count) ** 0.5
     both = left_out, _lengths(held_out, centre, matrix)
-    limit = max(np.quantile(own, 1 - _BEYOND, method="higher") for own in both)
+    limit = max(np.quantile(own, 1 - beyond, method="higher") for own in both)
     return centre.astype(np.float32), (matrix / (1.01 * limit)).astype(np.float32)  # for rounding
 
 
@@ -71,7 +72,7 @@ def agreed(tables: Sequence[pd.DataFrame], ids: pd.Series) -> dict[str, np.ndarr
 def caution(marked: int, total: int) -> list[str]:
     """A sentence, unless so few are marked that familiar data could give as many."""
     said = (
-        f"{marked:,} of {total:,} images lie far from the training data, where {2 * _BEYOND:.0%} "
+        f"{marked:,} of {total:,} images lie far from the training data, where {sum(BEYOND):.0%} "
         f"is usual. Their predictions may be wrong. The column {COLUMN} marks them."
     )
     return [said] * bool(marked > _WORTH_SAYING * total)

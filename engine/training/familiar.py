@@ -5,7 +5,7 @@ import numpy as np
 
 from engine.data import stores
 from engine.data.feeds.feeds import Feed, place
-from engine.evaluation.familiarity import Familiar, ellipsoid, looks
+from engine.evaluation.familiarity import BEYOND, Familiar, ellipsoid, looks
 from engine.models.classifier import Variables
 from engine.training import scoring
 from engine.training.trainee import Trainee
@@ -29,5 +29,5 @@ def fitted(trainee: Trainee, variables: Variables, pictures: stores.Store) -> Fa
         return [np.concatenate(space)[: len(rows)] for space in zip(*batches, strict=True)]
 
     both = sample(trainee.training, _MOST_TRAINED), sample(trainee.validation, _MOST_HELD_OUT)
-    by_looks, by_features = map(ellipsoid, *both)
+    by_looks, by_features = map(ellipsoid, *both, BEYOND)
     return Familiar(*by_looks, *by_features)
