@@ -1,10 +1,8 @@
-"""What this process may use of the machine: cores, memory, the allocator and a cache folder."""
+"""What this process may use of the machine: cores, memory, and a cache folder."""
 
 import contextlib
-import ctypes
 import gc
 import os
-import platform
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,21 +14,6 @@ CACHE_PARTS = (
     *("shards", "generated", "compiled", "benchmark"),
 )
 _CGROUPS = Path("/sys/fs/cgroup")
-
-# glibc returns every large buffer to the kernel when it is freed, so each training step would
-# fault its activations in anew. The keys are its environment variables and mallopt numbers.
-ALLOCATOR = {
-    ("MALLOC_TRIM_THRESHOLD_", -1): 2**31 - 1,
-    ("MALLOC_MMAP_THRESHOLD_", -3): 2**30,
-    ("MALLOC_ARENA_MAX", -8): 1,
-}
-
-
-def keep_large_buffers() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for (variable, option), value in ALLOCATOR.items():
-            if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(option, value)
 
 
 def collect_rarely() -> None:

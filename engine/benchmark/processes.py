@@ -17,7 +17,7 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-from engine import host, storage
+from engine import allocator, host, storage
 from engine.benchmark.job import TURNS, Job, Result
 from engine.errors import PatchjetError
 
@@ -87,11 +87,19 @@ def in_turns(processes: dict[str, Running]) -> dict[str, Result]:
     return {name: results[name] for name in processes}
 
 
+def _allocating(module: str) -> dict[str, str]:
+    """The environment. Peers keep all their buffers, which suits them; our command sets its own."""
+    if module == "engine":
+        tunables = os.environ.get(allocator.TUNABLES, "").removesuffix(allocator.HUGE_PAGES)
+        return os.environ | {allocator.TUNABLES: tunables.removesuffix(":")}
+    settings = allocator.KEEPING if ".peers." in module else allocator.chosen()
+    return {name: str(value) for name, value in settings.items()} | os.environ
+
+
 def _running(arguments: list[str], cache: Path, status: int = 0, **variables: str) -> Running:
     environment = {
-        **{variable: str(value) for (variable, _), value in host.ALLOCATOR.items()},
         "HF_HOME": str(host.user_cache().parent / "huggingface"),  # downloads are not timed twice
-        **os.environ,
+        **_allocating(arguments[1]),
         **variables,
         "XDG_CACHE_HOME": str(cache),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import NoReturn
 
-from engine import host
+from engine import allocator, host
 from engine.commands import flags
 from engine.commands.terminal import Terminal
 from engine.errors import Interrupted, PatchjetError, UserError, is_out_of_memory, suggestion
@@ -27,9 +27,10 @@ _QUIET_LIBRARIES = {
 
 
 def main() -> NoReturn:
+    allocator.restart_with_huge_pages()
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
-    host.keep_large_buffers()  # before any library starts a thread, which would get its own arena
+    allocator.keep_large_buffers()  # before a library starts a thread, which gets its own arena
     logging.getLogger("absl").addFilter(lambda record: record.levelno >= logging.CRITICAL)
     host.collect_rarely()
     status = run(sys.argv[1:])

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from engine import host
+from engine import allocator, host
 from engine.errors import UserError
 from engine.models import kernels
 from engine.progress import Note, Progress
@@ -27,7 +27,7 @@ _XLA_CACHES = "xla_gpu_per_fusion_autotune_cache_dir"  # JAX's default
 
 def prepare(cpu_devices: int = 0) -> None:
     """Fast settings for this process. Whatever the user has set stays."""
-    host.keep_large_buffers()
+    allocator.keep_large_buffers()
     chosen = "xla_force_host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 0 and not chosen:
         with contextlib.suppress(RuntimeError):  # the caller has already started JAX
