@@ -18,8 +18,8 @@ def suite(bench: Bench) -> None:
     run = functools.cache(lambda: str(inference.trained(bench, *JET)))
     data, share = bench.workloads, (bench.examples or 1000) / 1000
 
-    def dicom(count: int) -> Jobs:
-        job = Job("decode", str(data.dicom(count)))
+    def dicom(side: int, count: int) -> Jobs:
+        job = Job("decode", str(data.dicom(count, side)))
         return {"patchjet": ("patchjet", job), "pydicom": ("pydicom", job)}
 
     def embed(count: int) -> Jobs:
@@ -50,8 +50,9 @@ def suite(bench: Bench) -> None:
         return {"patchjet": ("patchjet", mapped), "floor: arrays": ("patchjet", floor)}
 
     for title, count, jobs in (
-        ("index, decode and cache {:,} DICOM files", 250, dicom),
-        ("embed {:,} pictures with the transformer", 10, embed),
+        ("index, decode and cache {:,} DICOM files of 256x256", 250, functools.partial(dicom, 256)),
+        ("index, decode and cache {:,} DICOM files of 512x512", 250, functools.partial(dicom, 512)),
+        ("embed {:,} pictures with the transformer", 40, embed),
         ("two epochs on {:,} bags", 30, bags),
         ("train and evaluate 14 findings on {:,} images", 1000, findings),
         ("dense map of {:,} tiles", 1000, maps),

@@ -95,17 +95,17 @@ class Workloads:
         table.assign(label=labels).to_csv(root / "train_labels.csv", index=False)
         return root
 
-    def dicom(self, count: int) -> Path:
-        """Class folders of uncompressed 12-bit slices of 256x256, with a rescale and a window."""
+    def dicom(self, count: int, side: int) -> Path:
+        """Class folders of uncompressed 12-bit squares, with a rescale and a window."""
         import pydicom
 
-        root, header = self._scratch / f"{count}_dicom", pydicom.Dataset()
+        root, header = self._scratch / f"{count}_dicom{side}", pydicom.Dataset()
         header.SOPClassUID, header.file_meta = pydicom.uid.CTImageStorage, pydicom.FileMetaDataset()
         header.RescaleSlope, header.RescaleIntercept = 1, -1024
         header.WindowCenter, header.WindowWidth = 1000, 3000
         for number in range(count):
             image, label = self._distinct(number)
-            grey = cv2.resize(image[..., 1].astype(np.uint16) * 16, (256, 256))
+            grey = cv2.resize(image[..., 1].astype(np.uint16) * 16, (side, side))
             header.set_pixel_data(grey, "MONOCHROME2", 12)
             header.PatientID = str(number // 2)
             (root / str(label)).mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """From --pretrained to a backbone, its weights, and the record of where they came from."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -164,14 +165,18 @@ def _normalisation(
     )
 
 
-def _require_fit(files: Files, origin: Origin, flat: layouts.Flat) -> None:
-    network = Architecture(origin.model, 0, 4).network(0, origin.backbone)
-    side = getattr(origin.backbone, "patch", 32)
+@functools.cache  # tracing a transformer takes longer than reading its weights
+def _places(model: str, backbone: ViT | ResNet) -> dict[tuple[str, ...], Any]:
+    network, side = Architecture(model, 0, 4).network(0, backbone), getattr(backbone, "patch", 32)
     shapes = jax.eval_shape(
         lambda x: network.init(jax.random.key(0), x, layers.SCORE),
         jax.ShapeDtypeStruct((1, side, side, 3), np.float32),
     )
-    wanted = traverse_util.flatten_dict(shapes)
+    return traverse_util.flatten_dict(shapes)
+
+
+def _require_fit(files: Files, origin: Origin, flat: layouts.Flat) -> None:
+    wanted = _places(origin.model, origin.backbone)
     for problem, paths in (
         ("has weights that our network has no place for", flat.keys() - wanted.keys()),
         ("lacks weights", wanted.keys() - flat.keys()),
