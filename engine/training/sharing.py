@@ -49,8 +49,10 @@ def _run(
 
     with futures.ThreadPoolExecutor(len(shares)) as pool:
         try:
-            for ended in futures.as_completed([pool.submit(one, job) for job in jobs]):
-                yield ended.result()
+            waiting = {pool.submit(one, job) for job in jobs}
+            while waiting:  # a signal that reaches another thread is handled once this one wakes
+                ended, waiting = futures.wait(waiting, 0.2, futures.FIRST_COMPLETED)
+                yield from (own.result() for own in ended)
         except BaseException:
             stop.signal = stop.signal or signal.SIGTERM  # the others save and leave
             raise
