@@ -163,3 +163,9 @@ def test_npv_is_undefined_where_nothing_is_called_negative():
     got = metrics.score(table.assign(prediction="ill"), decision)
     assert got["npv"] is got["intervals"]["npv"] is None
     assert "npv" in got["no_interval"]
+
+
+def test_rounding_does_not_cost_the_recall_that_a_threshold_was_chosen_for():
+    scores, actual = np.array([0.2, 0.4, 0.4001, 0.9]), np.array([False, False, True, True])
+    limit = thresholds.for_recall(scores, actual, 1)
+    assert (thresholds.reached(scores - 3e-7, limit) == actual).all()

@@ -17,6 +17,7 @@ from engine.errors import UserError
 from engine.evaluation import intervals, metrics
 from engine.evaluation.calibration import Calibration, EachAlone
 from engine.evaluation.predictions import Decision, Measure, Measured, Question
+from engine.evaluation.thresholds import reached
 
 _UNFITTED = 0.5  # the threshold of a finding for which validation gives none
 
@@ -66,7 +67,7 @@ class EachFinding(Decision):
         return (scipy.special.logit(probabilities) - scipy.special.logit(limits)).argmax(1)
 
     def names(self, probabilities: np.ndarray) -> np.ndarray:
-        called = probabilities >= [self.thresholds[name] for name in self.classes]
+        called = reached(probabilities, [self.thresholds[name] for name in self.classes])
         return findings.texts(called.astype(np.int8), self.classes)
 
     def in_float64(self, probabilities: np.ndarray) -> np.ndarray:

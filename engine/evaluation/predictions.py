@@ -102,7 +102,7 @@ class Decision:
         decided = self.calibration.weighted(probabilities)
         if self.threshold is not None:
             positive = self.classes.index(self.positive)
-            called = probabilities[:, positive] >= self.threshold
+            called = thresholds.reached(probabilities[:, positive], self.threshold)
             decided[:, positive] = np.where(called, np.inf, -1)
         return decided.argmax(1)
 

@@ -1,6 +1,16 @@
 """Choices that are made on validation scores [N], where `actual` [N] marks the positive class."""
 
+from typing import Any
+
 import numpy as np
+
+_ROUNDING = 1e-5  # by which machines and batch sizes move a logit
+
+
+def reached(scores: np.ndarray, limits: Any) -> np.ndarray:
+    """A threshold for a recall is one example's own score, which must reach it on any machine."""
+    limits = np.asarray(limits, float)
+    return scores >= limits - _ROUNDING * limits * (1 - limits)
 
 
 def for_recall(scores: np.ndarray, actual: np.ndarray, recall: float) -> float:
