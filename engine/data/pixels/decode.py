@@ -50,6 +50,10 @@ class PixelFormat:
         """Images to decode in one piece of work."""
         return max(1, min(256, 2**22 // math.prod(self.shape)))
 
+    def chunk_among(self, files: int) -> int:
+        """Smaller for few files, which may be large, so that every core gets some."""
+        return min(self.chunk, 1 + files // (2 * parallel.threads()))
+
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # uint8 [N, H, W, C], black where there is a problem
@@ -175,7 +179,8 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
 
 def in_parallel(found: Sequence[Location], form: PixelFormat) -> Iterator[Decoded]:
     spread = parallel.in_processes if needs_processes(found) else parallel.in_threads
-    return spread(functools.partial(decode, form=form), parallel.chunks(found, form.chunk))
+    chunks = parallel.chunks(found, form.chunk_among(len(found)))
+    return spread(functools.partial(decode, form=form), chunks)
 
 
 def needs_processes(found: Sequence[Location]) -> bool:

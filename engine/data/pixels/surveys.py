@@ -24,7 +24,8 @@ Survey = dict[str, np.ndarray]
 def of_images(
     found: list[Location], form: decode.PixelFormat, pixels: Path | None
 ) -> Iterator[Survey]:
-    jobs = [(at, found[at : at + form.chunk]) for at in range(0, len(found), form.chunk)]
+    size = form.chunk_among(len(found))
+    jobs = [(at, found[at : at + size]) for at in range(0, len(found), size)]
     many = len(found) >= _PROCESSES_FROM or decode.needs_processes(found)
     spread = parallel.in_processes if many else parallel.in_threads
     return spread(functools.partial(_of_chunk, form, pixels), jobs)
