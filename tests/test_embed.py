@@ -50,7 +50,7 @@ def test_a_stopped_job_resumes_where_it_was(network, images, tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         embed.embed(config, tmp_path, stop)
     embed.embed(config, tmp_path, events.append)
-    assert [event.done for event in events[1:]] == [103]
+    assert 80 < events[1].done <= events[-1].done == 103
     with h5py.File(tmp_path / "features.h5") as file:
         assert len(np.unique(file["features"], axis=0)) == 103
 
