@@ -13,6 +13,8 @@ from engine.models import layers
 MODELS = ("attention", "mean_pooling")
 SOWN = "intermediates"  # holds the logarithm of each row's summed attention, [N]
 _DROPOUT = 0.25
+# Larger first weights may pass over rare tiles and never learn of them, and zeros learn slowly.
+_NEARLY_EVEN = nn.initializers.normal(0.025)
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,7 @@ class Attention:
         if self.attends:
             signal, gate = jnp.split(dense("gates", self.width, tiles), 2, -1)
             gated = nn.tanh(signal) * nn.sigmoid(gate)
-            # Even at first. Random attention may pass over the rare tiles, and never learn of them.
-            attention += dense("attention", 1, gated, kernel_init=nn.initializers.zeros)[..., 0]
+            attention += dense("attention", 1, gated, kernel_init=_NEARLY_EVEN)[..., 0]
         return Pool(name="stage0_pool")(tiles, jnp.where(x[..., -1] > 0, attention, -1e9))
 
 
