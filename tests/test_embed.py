@@ -46,11 +46,12 @@ def test_a_stopped_job_resumes_where_it_was(network, images, tmp_path, monkeypat
             raise KeyboardInterrupt
 
     monkeypatch.setattr(embed, "_AT_ONCE", 40)
+    monkeypatch.setattr("engine.data.pixels.decode.PixelFormat.chunk_among", lambda *_: 40)
     config, events = engine.configure("slides", encoder=network[0], data=images), []
     with pytest.raises(KeyboardInterrupt):
         embed.embed(config, tmp_path, stop)
     embed.embed(config, tmp_path, events.append)
-    assert 80 < events[1].done <= events[-1].done == 103
+    assert [event.done for event in events[1:]] == [103]
     with h5py.File(tmp_path / "features.h5") as file:
         assert len(np.unique(file["features"], axis=0)) == 103
 
