@@ -1,6 +1,6 @@
 """Wisconsin diagnostic breast cancer: 30 measures of nuclei (Wolberg, Mangasarian and Street)."""
 
-import re
+import importlib.metadata
 
 import pandas as pd
 
@@ -8,6 +8,8 @@ from engine.config import Config
 from engine.data import sources
 from engine.data.labels import tables
 
+_MEASURES: tuple[str, ...] = ("radius", "texture", "perimeter", "area", "smoothness")
+_MEASURES += ("compactness", "concavity", "concave_points", "symmetry", "fractal_dimension")
 RECIPES = {
     "default": {
         "model": "mlp",
@@ -33,13 +35,9 @@ def find(config: Config) -> pd.DataFrame:
     """Kaggle's CSV, or without --data, scikit-learn's copy under Kaggle's names."""
     if config.data:
         return sources.find_rows(config)
-    from sklearn.datasets import load_breast_cancer
-
-    rows = load_breast_cancer(as_frame=True).frame
-    diagnosis = rows.pop("target").map({0: "M", 1: "B"})
-    cells = rows.astype(str).rename(columns=_kaggle_name).assign(diagnosis=diagnosis)
+    # Importing scikit-learn for it would take longer than training does.
+    folder = importlib.metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data")
+    names = [f"{measure}_{kind}" for kind in ("mean", "se", "worst") for measure in _MEASURES]
+    cells = pd.read_csv(f"{folder}/breast_cancer.csv", skiprows=1, names=[*names, "diagnosis"])
+    cells = cells.assign(diagnosis=cells["diagnosis"].map({0: "M", 1: "B"})).astype(str)
     return sources.find_rows(config, tables.Table("scikit-learn's WDBC", cells))
-
-
-def _kaggle_name(name: str) -> str:
-    return tables.key(re.sub(r"^(mean|worst) (.*)", r"\2 \1", name).replace("error", "se"))

@@ -12,7 +12,7 @@ import pandas as pd
 
 # A spreadsheet runs a cell that starts like this, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*(?!-\d+(\.\d+)?$)[=+\-@\t\r]")
-_SUSPECT = r"['=+\-@\t\r]"  # a quick look at the first character, which clears most columns
+_SUSPECT = set("'=+-@\t\r")  # a quick look at the first character clears most columns
 _TEXT_COLUMNS = ("id", "label", "group", "split", "prediction", "problem")
 
 
@@ -42,8 +42,8 @@ def write_json(path: Path, content: Any) -> None:
 def as_text(table: pd.DataFrame) -> pd.DataFrame:
     texts = {
         name: [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in cells.tolist()]
-        for name, cells in table.select_dtypes(exclude=["number", "bool"]).items()
-        if cells.astype(str).str.match(_SUSPECT).any()
+        for name, cells in table.items()
+        if cells.dtype.kind not in "biuf" and any(str(c)[:1] in _SUSPECT for c in cells.tolist())
     }
     return table.assign(**texts)
 

@@ -22,11 +22,12 @@ class Exposure:
     @classmethod
     def of(cls, examples: pd.DataFrame, choices: Sequence[str]) -> "Exposure":
         """Of a model trained on the train split, with `choices` made on the valid split."""
-        train, valid = (examples[examples["split"] == name] for name in ("train", "valid"))
-        shared = examples["group"].isin(set(train["group"]) - {""}).to_numpy()
+        train, valid = ((examples["split"] == name).to_numpy() for name in ("train", "valid"))
+        shared = examples["group"].isin(set(examples["group"][train].unique()) - {""}).to_numpy()
         groups = np.array(pd.unique(_group_keys(examples)[shared]), str)
-        chosen = dict.fromkeys(choices, _hashes(valid).ravel())
-        return cls({TRAINED_ON: _hashes(train).ravel(), SHARED_GROUP: groups, **chosen})
+        hashes = _hashes(examples)
+        chosen = dict.fromkeys(choices, hashes[valid].ravel())
+        return cls({TRAINED_ON: hashes[train].ravel(), SHARED_GROUP: groups, **chosen})
 
     def __or__(self, other: "Exposure") -> "Exposure":
         both = self.seen.keys() & other.seen.keys()
@@ -57,4 +58,4 @@ def _group_keys(examples: pd.DataFrame) -> np.ndarray:
 
 def _hashes(examples: pd.DataFrame) -> np.ndarray:
     """uint64 [N, 2]: of the model's input, and of the source under any flip or turn."""
-    return examples[["digest", "fingerprint"]].to_numpy(np.uint64)
+    return np.stack([examples[name].to_numpy(np.uint64) for name in ("digest", "fingerprint")], 1)

@@ -62,6 +62,10 @@ class Scored:
     def probabilities(self) -> np.ndarray:
         return self.table[self.decision.columns].to_numpy()
 
+    def having_chosen(self, choices: Sequence[str]) -> "Scored":
+        """After all of these examples have had a say in `choices`."""
+        return replace(self, marks=self.marks.assign(**dict.fromkeys(choices, True)))
+
     def under(self, decision: Decision) -> "Scored":
         return self._with(decision, self.probabilities)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from engine.runs import formats
 from engine.targets import KINDS, OneClass, Targets
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in ("patchjet", "jax", "flax", "optax", "orbax-checkpoint", "numpy"):

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from engine import parallel
 from engine.data.feeds.feeds import Stretch, place
-from engine.data.feeds.lanes import Batch, Seating
+from engine.data.feeds.lanes import Batch, Lanes, Seating
 from engine.data.stores import read
 from engine.models import kernels
 from engine.models.classifier import Classifier
@@ -143,7 +143,8 @@ class SideBySide(Alone):
         return train, next(self.dispatches(0, 0))
 
     def dispatches(self, epoch: int, start: int) -> Iterator[Any]:
-        orders = [t.training.lanes.order(int(t.state.seed), epoch) for t in self.trainees]
+        shuffled = functools.cache(Lanes.order)  # models of one seed and split share theirs
+        orders = [shuffled(t.training.lanes, int(t.state.seed), epoch) for t in self.trainees]
         yield self._blocks, self.placed([order[:, start:] for order in orders])
 
     def scorer(self, views: int) -> tuple[Any, Any]:

@@ -47,6 +47,7 @@ class Loop:
         if self._done and not self._record.finished:
             self.progress(Note(f"Resuming at step {self._done:,} of {first.state.total_steps:,}."))
         self._state = self.group.placed([trainee.state for trainee in self._all])
+        self._train, self._work = self.group.trainer()
         self._get_ready()
         self._chunk, latest = 1, None
         listening = contextlib.nullcontext(self.stop) if self.stop else StopRequest()
@@ -66,7 +67,7 @@ class Loop:
         views = sorted({self._views(1), self._timetable.views})
         programs = [(self._state.variables, *self.group.scorer(count)) for count in views]
         if not self._record.finished:  # last, since it takes longest to trace
-            programs.append((self._state, *self.group.trainer()))
+            programs.append((self._state, self._train, self._work))
         with self.stopwatch("compiling"):
             # Tracing needs Python's lock, but XLA does not: it works while the next is traced.
             compiling = [parallel.in_background(f.lower(own, x).compile) for own, f, x in programs]
@@ -82,7 +83,7 @@ class Loop:
         return timetable.views if timetable.patience or epoch == timetable.epochs else 1
 
     def _train_epoch(self, epoch: int) -> None:
-        steps, (train, _) = self.group.first.training.lanes.steps, self.group.trainer()
+        steps = self.group.first.training.lanes.steps
         before = (epoch - 1) * steps
         dispatches = self._timed(self.group.dispatches(epoch - 1, self._done - before))
         while self._done < before + steps:
@@ -91,7 +92,7 @@ class Loop:
             started, taken = time.monotonic(), 0
             with self.stopwatch("training"), self._trace(profiling):
                 for work in itertools.islice(dispatches, count):
-                    self._state = train(self._state, work)
+                    self._state = self._train(self._state, work)
                     taken += 1
                 reached = self.group.fetched((self._state.step, self._state.totals))
             seconds, self._done = time.monotonic() - started, int(reached[0][0])

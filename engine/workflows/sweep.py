@@ -152,7 +152,8 @@ def _summarise(
     by_run: dict[Any, Scored] = {}
     for name, numbers in names.groupby(names, sort=False).groups.items():
         runs = [read(planned[number].path) for number in numbers]
-        folds = [run.held_out(choices) for run in runs]
+        own = (planned[n].held_out or run.held_out() for n, run in zip(numbers, runs, strict=True))
+        folds = [{r: part.having_chosen(choices) for r, part in fold.items()} for fold in own]
         rule, decision = planned[numbers[0]].holdout.settled(folds)
         made = choices + [THRESHOLD] * (decision.threshold is not None)
         ensembles[name] = Ensemble(runs, decision, rule, made)

@@ -20,7 +20,7 @@ from engine.data.feeds import feeds
 from engine.data.feeds.lanes import Lanes
 from engine.errors import PatchjetError, UserError, is_out_of_memory
 from engine.evaluation import metrics
-from engine.evaluation.scored import origin
+from engine.evaluation.scored import Scored, origin
 from engine.models import classifier
 from engine.progress import Note, Progress, Stopwatch, quiet
 from engine.reports import documents
@@ -156,6 +156,7 @@ class PlannedRun:
         )
         neighbours = feeds.SHARD_RUN if files.neighbours(holdout.examples) else 1
         self.lanes = Lanes(len(holdout.train.rows), config.batch_size, neighbours)
+        self.held_out: dict[str, Scored] = {}  # as `Run.held_out`, once it has finished here
 
     def run(self, progress: Progress, stopwatch: Stopwatch, share: Share | None = None) -> None:
         config, holdout, path = self.config, self.holdout, self.path
@@ -291,7 +292,8 @@ class PlannedRun:
         config, holdout, path = self.config, self.holdout, self.path
         self._log.write(record)
         run = folder.read(path)
-        by_rule = holdout.scored(self.inputs.combined(by_input, holdout), run.inherited())
+        combined = self.inputs.combined(by_input, holdout)
+        self.held_out = by_rule = holdout.scored(combined, run.inherited())
         rule, decision = holdout.settled([by_rule])
         scored = by_rule[rule].calibrated(decision)
         scores = scored.scores() | {"choices": holdout.choices, "verdict": rule}
