@@ -1,6 +1,7 @@
 """What this process may use of the machine: cores, memory, and a cache folder."""
 
 import contextlib
+import functools
 import gc
 import os
 import tempfile
@@ -71,6 +72,15 @@ def free_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cg
                 room += sum(counters[prefix + kind] for kind in ("active_file", "inactive_file"))
                 free = min(free, room)
     return free
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of patchjet's source, for the keys of caches, so that no version has to be remembered."""
+    import xxhash
+
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources)))
 
 
 def user_cache() -> Path:

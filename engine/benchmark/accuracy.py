@@ -1,4 +1,4 @@
-"""Seconds to a model that holds on unseen patches. Results are remembered, so the suite resumes."""
+"""Seconds to a model that holds on unseen patches. Models are kept, so the suite resumes."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-from engine import recipes
+from engine import host, recipes
 from engine.benchmark import processes, unseen
 from engine.benchmark.bench import Bench
 from engine.benchmark.job import Job, Result
@@ -21,26 +21,28 @@ RECIPES = ("pcam:quick", "pcam:fast", "pcam", "pcam:best")
 PEER_EPOCHS = (1, 3)
 _VIEWS = 4  # for our recipes and the ResNet alike
 _LEAST_PATCHES = 1000
+_MOST_SHIFTED = 1000  # patches, under each shift
 
 
 def held_out(bench: Bench) -> None:
     """On the clusters that recipes are tuned on."""
-    _compare(bench, unseen.HELD_OUT)
+    _compare(bench, Trial(bench, unseen.HELD_OUT))
 
 
 def sealed(bench: Bench) -> None:
     """The same runs on the clusters that nothing is tuned on."""
-    _compare(bench, unseen.SEALED)
+    _compare(bench, Trial(bench, unseen.SEALED))
 
 
-def _compare(bench: Bench, part: str) -> None:
-    trial = Trial(bench)
+def _compare(bench: Bench, trial: "Trial") -> None:
     contenders = {
         f"PyTorch ResNet-18, {epochs} epoch(s)": functools.partial(trial.peer, epochs)
         for epochs in PEER_EPOCHS
     } | {recipe: functools.partial(trial.ours, recipe) for recipe in RECIPES}
     for title, run in contenders.items():
-        runs = {f"seed {seed}": run(seed)[part] for seed in range(bench.repeats)}
+        if not bench.wants(title):
+            continue
+        runs = {f"seed {seed}": run(seed) for seed in range(bench.repeats)}
         for figure in runs["seed 0"]:
             mean = {figure: statistics.mean(own[figure] for own in runs.values())}
             bench.row(title, figure, {"mean": mean} | runs, compared=False)
@@ -49,7 +51,7 @@ def _compare(bench: Bench, part: str) -> None:
 class Trial:
     """All patches pooled and parted by cluster. Contenders never see the sealed ones' files."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, part: str) -> None:
         if not bench.data or len(index := bench.workloads.index) < _LEAST_PATCHES:
             raise UserError(
                 f"This suite needs --data with {_LEAST_PATCHES:,} real patches or more."
@@ -68,57 +70,52 @@ class Trial:
             rows.append((path, labels[number], parts[number]))
         self._manifest = str(bench.fresh() / "manifest.csv")
         pd.DataFrame(rows, columns=["path", "label", "split"]).to_csv(self._manifest, index=False)
-        scored = parts != unseen.TRAIN
-        self._parts, self._labels = parts[scored], labels[scored]
-        shifted = [list(map(shift, pixels[scored])) for shift in unseen.SHIFTS.values()]
+        scored, self._labels = pixels[parts == part], labels[parts == part]
+        self._shifted = slice(None, None, 1 + len(scored) // _MOST_SHIFTED)
+        self._shifts = unseen.SHIFTS if part == unseen.HELD_OUT else {}
+        shifted = [list(map(shift, scored[self._shifted])) for shift in self._shifts.values()]
         self._patches = bench.fresh() / "patches.npy"
-        np.save(self._patches, np.concatenate([pixels[scored], *shifted]))
+        np.save(self._patches, np.concatenate([scored, *shifted]))
 
-    def ours(self, recipe: str, seed: int) -> dict[str, Result]:
+    def ours(self, recipe: str, seed: int) -> Result:
         """A whole process with empty caches, so decoding and compiling are included."""
-
-        def measure() -> dict[str, Result]:
-            run, flags = self._bench.fresh(), (f"--config={recipe}", f"--seed={seed}")
-            trained = self._bench.train(str(self._folder), *flags, cold=True, run=run)
-            return self._scores("patchjet", Job("score", saved=str(run)), trained["seconds"])
-
+        flags = f"--config={recipe}", f"--seed={seed}"
         settings = dataclasses.asdict(recipes.configure(recipe, seed=seed))
-        source = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
-        return processes.remembered(
-            [settings, self._key, xxhash.xxh3_64_hexdigest(source)], measure
+        run, trained = processes.remembered(
+            [settings, self._key, host.code_digest()],
+            lambda run: self._bench.train(str(self._folder), *flags, cold=True, run=run),
         )
+        return self._scores("patchjet", Job("score", saved=str(run)), trained["seconds"])
 
-    def peer(self, epochs: int, seed: int) -> dict[str, Result]:
+    def peer(self, epochs: int, seed: int) -> Result:
         job = Job(
             "fine_tune", "", "resnet18", batch_size=64, epochs=epochs, views=_VIEWS, seed=seed
         )
 
-        def measure() -> dict[str, Result]:
-            own = job._replace(manifest=self._manifest, saved=str(self._bench.fresh() / "weights"))
-            trained = self._bench.job(own, "pytorch", cold=True)
-            if "missing" in trained:
-                raise UserError(f"This suite compares with PyTorch: {trained['missing']}.")
-            return self._scores("pytorch", own._replace(task="score"), trained["seconds"])
+        def train(weights: Path) -> Result:
+            own = job._replace(manifest=self._manifest, saved=str(weights))
+            if "missing" in (result := self._bench.job(own, "pytorch", cold=True)):
+                raise UserError(f"This suite compares with PyTorch: {result['missing']}.")
+            return result
 
-        return processes.remembered([job, self._key], measure)
+        weights, trained = processes.remembered([job, self._key], train)
+        scoring = job._replace(task="score", saved=str(weights))
+        return self._scores("pytorch", scoring, trained["seconds"])
 
-    def _scores(self, contender: str, job: Job, seconds: float) -> dict[str, Result]:
+    def _scores(self, contender: str, job: Job, seconds: float) -> Result:
         from sklearn.metrics import roc_auc_score
 
         given = self._bench.job(job._replace(manifest=str(self._patches)), contender)
-        plain, *shifted = np.reshape(given["probabilities"], (-1, len(self._labels)))
-        results = {}
-        for part in (unseen.HELD_OUT, unseen.SEALED):
-            own = self._parts == part
-            truth, called = self._labels[own], plain[own] >= 0.5
-            results[part] = {
-                "auc": roc_auc_score(truth, plain[own]),
-                "accuracy": np.mean(called == truth),
-                "sensitivity": np.mean(called[truth == 1]),
-                **{
-                    f"auc under {name}": roc_auc_score(truth, scores[own])
-                    for name, scores in zip(unseen.SHIFTS, shifted, strict=True)
-                },
-                "seconds": seconds,
-            }
-        return results
+        plain, shifted = np.split(np.array(given["probabilities"]), [len(self._labels)])
+        truth, few = self._labels, self._labels[self._shifted]
+        called = np.array(given["called"][: len(truth)])
+        return {
+            "auc": roc_auc_score(truth, plain),
+            "accuracy": np.mean(called == truth),
+            "sensitivity": np.mean(called[truth == 1]),
+            **{
+                f"auc under {name}": roc_auc_score(few, scores)
+                for name, scores in zip(self._shifts, shifted.reshape(-1, len(few)), strict=True)
+            },
+            "seconds": seconds,
+        }

@@ -209,10 +209,11 @@ def arrays(job: Job) -> Result:
 
 
 def score(job: Job) -> Result:
-    """The second class's probability, for the array of images that the manifest names."""
+    """The second class's probability and whether it is called, for the manifest's array."""
     model = load(job.saved)
     table = model.predict(np.load(job.manifest))
-    return {"probabilities": table[model.decision.columns[1]].tolist()}
+    called = table["prediction"] == model.decision.classes[1]
+    return {"probabilities": table[model.decision.columns[1]].tolist(), "called": called.tolist()}
 
 
 def _tiles_scored(model: Any, slide: str, maps: Path | None = None) -> int:

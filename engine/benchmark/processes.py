@@ -147,13 +147,13 @@ def started(contender: str, job: Job, cache: Path, turns: int = 0) -> Running:
     return json.loads(result.pop("output").splitlines()[-1]) | result
 
 
-def remembered(identity: list[Any], measure: Callable[[], Result]) -> Result:
-    """`measure()`, unless this machine has already measured what `identity` describes."""
+def remembered(identity: list[Any], make: Callable[[Path], Result]) -> tuple[Path, Result]:
+    """What `make(path)` wrote and measured. A machine does that once for each `identity`."""
     key = json.dumps([*identity, machine(), platform.node()], sort_keys=True).encode()
-    path = host.cache_folder("", "benchmark") / f"{hashlib.sha256(key).hexdigest()}.json"
-    if path.exists():
-        return json.loads(path.read_text())
-    result = measure()
-    if "missing" not in result:
-        storage.write_json(path, result)
-    return result
+    folder = host.cache_folder("", "benchmark") / hashlib.sha256(key).hexdigest()
+    made, result = folder / "made", folder / "result.json"
+    if not result.exists():
+        shutil.rmtree(folder, ignore_errors=True)  # resuming would shorten the time
+        folder.mkdir()
+        storage.write_json(result, make(made))
+    return made, json.loads(result.read_text())

@@ -23,7 +23,7 @@ SUITES = {
     "gpu": gpu.suite,
     "compiled": compiled.suite,
 }
-_FILTERED = ("train", "networks", "predict", "inputs", "scale")
+_FILTERED = ("train", "networks", "predict", "inputs", "scale", "accuracy", "sealed")
 
 
 def run(suite: str, cache_dir: str, rows: str = "", **options: Any) -> list[str]:

@@ -35,6 +35,11 @@ class Classifier(nn.Module):
         outputs = self.network(x, mode).astype(jnp.float32)
         return outputs if self.raw else self.targets.logits(outputs)
 
+    @property
+    def built_in(self) -> bool:
+        """Whether its repr says all about it. A user's model may call any code."""
+        return isinstance(self.network, Network)
+
     @nn.nowrap
     def headless(self) -> "Classifier":
         """Gives the features [N, D] that the output layer takes."""

@@ -16,7 +16,7 @@ from engine import allocator, host
 from engine.errors import UserError
 from engine.models import kernels
 from engine.progress import Note, Progress
-from engine.training import cluster
+from engine.training import cluster, traces
 
 AXIS = "devices"
 _MOST_CPU_DEVICES = 8  # beyond this, each device's share of a batch is too small to pay
@@ -91,12 +91,21 @@ def compiled(
     sharding: NamedSharding,
     result: Any,
     deterministic: bool,
+    identity: object,
     **options: Any,
 ) -> Any:
-    """jit of `work(kernels, shared, own lanes)` on each device. It does any summing by hand."""
+    """jit of `work(kernels, shared, own lanes)` on each device. It does any summing by hand.
+
+    It gives a pair of arrays, or if `result` is not split, the shared argument anew. With an
+    `identity`, as `traces.kept` wants it, later processes need not trace it.
+    """
     on, given = kernels.for_devices(sharding), (jax.P(), sharding.spec)
     each = jax.shard_map(in_specs=given, out_specs=result, mesh=sharding.mesh, check_vma=False)
-    program = each(functools.partial(work, on))
+    program: Any = each(functools.partial(work, on))
+    if identity and jax.process_count() == 1:
+        shardings = everywhere(sharding), sharding
+        like = (lambda shared, _: shared) if result == jax.P() else (lambda *_: (0, 0))
+        program = traces.kept(program, (identity, type(on)), shardings, like)
     chosen = (on.compiler_options or {}) | repeatable(deterministic)
     return jax.jit(program, compiler_options=chosen, **options)
 

@@ -87,12 +87,14 @@ class Alone:
         feed, step = self.first.training, self.first.step
         return program(step, feed.seating, self.sharding, self.steps, feed.blank, feed.depth)
 
-    def dispatches(self, epoch: int, start: int) -> Iterator[Any]:
-        feed, position = self.first.training, (int(self.first.state.seed), epoch, start)
+    def dispatches(self, epoch: int, start: int, timed: Any = iter) -> Iterator[Any]:
+        """`timed` wraps the iterator that may have to wait for input."""
+        feed = self.first.training
+        stretches = timed(feed.stretches(int(self.first.state.seed), epoch, start))
         if self.steps == 1:
-            yield from feed.batches(*position)
+            yield from feed.one_by_one(stretches)
             return
-        for stretch in feed.stretches(*position):
+        for stretch in stretches:
             work = as_work(stretch, epoch * feed.lanes.steps, self.sharding)
             yield from (work for _ in range(stretch.start, stretch.stop, self.steps))
 
@@ -142,7 +144,7 @@ class SideBySide(Alone):
         train = _stacked_trainer(self.first.step, self.first.training.seating, self.sharding)
         return train, next(self.dispatches(0, 0))
 
-    def dispatches(self, epoch: int, start: int) -> Iterator[Any]:
+    def dispatches(self, epoch: int, start: int, timed: Any = iter) -> Iterator[Any]:
         shuffled = functools.cache(Lanes.order)  # models of one seed and split share theirs
         orders = [shuffled(t.training.lanes, int(t.state.seed), epoch) for t in self.trainees]
         yield self._blocks, self.placed([order[:, start:] for order in orders])

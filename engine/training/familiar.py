@@ -10,7 +10,8 @@ from engine.models.classifier import Variables
 from engine.training import scoring
 from engine.training.trainee import Trainee
 
-_MOST_TRAINED, _MOST_HELD_OUT = 1024, 512
+_LEAST, _MOST_TRAINED, _MOST_HELD_OUT = 256, 1024, 512
+_PER_FEATURE = 4  # pictures
 
 
 def fitted(trainee: Trainee, variables: Variables, pictures: stores.Store) -> Familiar | None:
@@ -28,6 +29,8 @@ def fitted(trainee: Trainee, variables: Variables, pictures: stores.Store) -> Fa
             batches.append((looks(stores.read(pictures, batch)), jax.device_get(features)))
         return [np.concatenate(space)[: len(rows)] for space in zip(*batches, strict=True)]
 
-    both = sample(trainee.training, _MOST_TRAINED), sample(trainee.validation, _MOST_HELD_OUT)
+    width = score.eval_shape(variables, trainee.validation.blank.inputs)[1].shape[1]
+    most = int(np.clip(_PER_FEATURE * width, _LEAST, _MOST_TRAINED))
+    both = sample(trainee.training, most), sample(trainee.validation, min(most, _MOST_HELD_OUT))
     by_looks, by_features = map(ellipsoid, *both, BEYOND)
     return Familiar(*by_looks, *by_features)

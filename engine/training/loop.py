@@ -85,7 +85,7 @@ class Loop:
     def _train_epoch(self, epoch: int) -> None:
         steps = self.group.first.training.lanes.steps
         before = (epoch - 1) * steps
-        dispatches = self._timed(self.group.dispatches(epoch - 1, self._done - before))
+        dispatches = self.group.dispatches(epoch - 1, self._done - before, self._timed)
         while self._done < before + steps:
             profiling = self.profile is not None and 0 < self._done <= self.group.steps
             count = _PROFILED_DISPATCHES if profiling else self._chunk
@@ -103,13 +103,13 @@ class Loop:
             self._chunk = min(2 * self._chunk, devices.next_queue(taken, seconds))
             self._pause(self._timetable.checkpoint_seconds)
 
-    def _timed(self, dispatches: Iterator[Any]) -> Iterator[Any]:
+    def _timed(self, stretches: Iterator[Any]) -> Iterator[Any]:
         asked = time.perf_counter()
-        for work in dispatches:
+        for stretch in stretches:
             # While steps are still queued, the host's wait costs the devices nothing.
             idle = self._state.step.is_ready()
             self.stopwatch.add("waiting for input", idle * (time.perf_counter() - asked))
-            yield work
+            yield stretch
             asked = time.perf_counter()
 
     def _trace(self, wanted: bool) -> Any:

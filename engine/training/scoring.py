@@ -36,8 +36,9 @@ def scorer(model: Classifier, views: int, sharding: NamedSharding) -> Any:
         return jax.tree.map(lambda own: jax.lax.collapse(own, 0, 2), scores)
 
     readable = devices.everywhere(sharding) if jax.process_count() > 1 else None
+    identity = model.built_in and (model, views)
     return devices.compiled(
-        in_batches, sharding, sharding.spec, model.deterministic, out_shardings=readable
+        in_batches, sharding, sharding.spec, model.deterministic, identity, out_shardings=readable
     )
 
 

@@ -158,7 +158,7 @@ def _optimizer_start(step: Step) -> Any:
 def trainer(step: Step, seating: Seating, sharding: NamedSharding) -> Any:
     """train(state, batch), which reuses the old state's memory."""
     work = functools.partial(step, seating)
-    return compiled(work, sharding, jax.P(), step.model.deterministic, donate_argnums=0)
+    return _compiled(work, step, sharding, seating)
 
 
 @functools.cache
@@ -182,4 +182,9 @@ def stretch_trainer(step: Step, seating: Seating, sharding: NamedSharding, steps
         first, unpacked = packed(state)
         return unpacked(lax.scan(one, first, length=steps)[0])
 
-    return compiled(several, sharding, jax.P(), step.model.deterministic, donate_argnums=0)
+    return _compiled(several, step, sharding, seating, steps)
+
+
+def _compiled(work: Any, step: Step, sharding: NamedSharding, *variant: object) -> Any:
+    identity = step.model.built_in and step.hooks == Hooks() and (step, *variant)
+    return compiled(work, sharding, jax.P(), step.model.deterministic, identity, donate_argnums=0)

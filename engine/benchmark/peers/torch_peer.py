@@ -179,7 +179,8 @@ def score(job: Job) -> Result:
     """What `fine_tune` saved, on the array of images that the manifest names."""
     trainer, images = Trainer(job, _network(job)), torch.from_numpy(np.load(job.manifest))
     trainer.network.load_state_dict(torch.load(job.saved))
-    return {"probabilities": trainer.score(images.to(DEVICE), _standardised, job.views).tolist()}
+    scores = trainer.score(images.to(DEVICE), _standardised, job.views)
+    return {"probabilities": scores.tolist(), "called": (scores >= 0.5).tolist()}
 
 
 def _for_inference(job: Job) -> Callable[[Tensor], Tensor]:

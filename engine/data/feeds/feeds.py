@@ -98,9 +98,12 @@ class Feed(abc.ABC):
         """An epoch from step `start` on, shuffled if there is a seed."""
 
     def batches(self, seed: int | None = None, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        """The same, one by one. The devices count the steps, so that nothing is sent in between."""
+        return self.one_by_one(self.stretches(seed, epoch, start))
+
+    def one_by_one(self, stretches: Iterator[Stretch]) -> Iterator[Batch]:
+        """The devices count the steps, so that nothing is sent in between."""
         everywhere = NamedSharding(self.sharding.mesh, jax.P())
-        for block, order, origin, first, stop in self.stretches(seed, epoch, start):
+        for block, order, origin, first, stop in stretches:
             step = place(np.array(first - origin, np.int32), everywhere)
             for _ in range(first, stop):
                 batch, step = taker(self.sharding)(block, order, step)

@@ -1,7 +1,6 @@
 """The index of many files, kept beside their pixels for as long as nothing that made it changes."""
 
 import contextlib
-import functools
 import json
 import os
 from collections.abc import Callable
@@ -31,7 +30,8 @@ def remembered(
     if not folder:
         return make()
     path = folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(data.absolute()))}.index"
-    key = xxhash.xxh3_128_hexdigest(ascii((_rules(), files.digest(images), rest)).encode())
+    rules = host.code_digest(), pd.__version__
+    key = xxhash.xxh3_128_hexdigest(ascii((rules, files.digest(images), rest)).encode())
     with contextlib.suppress(ValueError, KeyError, *files.READ_ERRORS), np.load(path) as stored:
         if stored["key"] == key:
             return _table(stored)
@@ -44,13 +44,6 @@ def remembered(
     ):
         np.savez(file, key=key, **_arrays(index))
     return index
-
-
-@functools.cache
-def _rules() -> str:
-    """Of the code that finds labels, so that no version number has to be remembered."""
-    sources = sorted(Path(files.__file__).parent.rglob("*.py"))
-    return xxhash.xxh3_64_hexdigest(b"".join(map(Path.read_bytes, sources))) + pd.__version__
 
 
 def _arrays(index: pd.DataFrame) -> dict[str, Any]:
