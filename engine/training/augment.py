@@ -52,6 +52,7 @@ class Augmentation:
         if any(limits):
             rotation, shear, shift_x, shift_y, zoom_x, zoom_y = geometry * jnp.array(limits)
             image = warp(image, rotation, shear, (shift_x, shift_y), (1 + zoom_x, 1 + zoom_y))
+            image = on.settled(image)  # or it is warped again for each flip
         image = _window(image, self.crop or height, self.crop or width, self.jitter, offset)
         moves = (lambda x: x[:, ::-1], lambda x: x[::-1], lambda x: x.swapaxes(0, 1))
         for move, draw in zip(moves[: _FLIPS[self.flips]], flips, strict=False):
