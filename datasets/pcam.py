@@ -25,19 +25,23 @@ _DEFAULT = _PATCHES | {
     "flips": "dihedral",
     "stain": 0.1,
     "contrast": 0.15,
+    "jitter": 4,
     "label_smoothing": 0.1,
+    "local_loss": 4,
+    "miss_cost": 2,  # on new slides, models miss far more tumours than they raise false alarms
     "views": 4,
 }
 RECIPES = {
     "default": _DEFAULT,
     "quick": _DEFAULT | {"crop": 48, "stages": 3, "epochs": 1, "learning_rate": 0.01},
-    "fast": _DEFAULT | {"epochs": 4, "label_smoothing": 0, "weight_decay": 0.01},
+    "fast": _DEFAULT | {"epochs": 4, "label_smoothing": 0},
     "best": _DEFAULT
     | {
         "model": "resnet18",
         "pretrained": "imagenet",
         "stages": 3,
-        "epochs": 3,
+        "epochs": 6,
+        "local_loss": 2,
         "learning_rate": 3e-3,
     },
     "reference": _REFERENCE,

@@ -129,8 +129,11 @@ def load(
     config: Config, found: pd.DataFrame, keep: bool, progress: Progress, fit: bool = True
 ) -> tuple[Dataset, Config]:
     """The data, and `config` with the scales that it left open. A begun run has its own."""
+    plain = targets(found).decision()
+    if not (plain.about(config.positive_class).positive or "miss_cost" in recipes.changed(config)):
+        config = config.replace(miss_cost=1)  # a recipe's has no class to apply to
     kind, design = inputs(config, tabular.features_of(found)), config.part(Design)
-    decision = design.decision(targets(found).decision(), kind.rules if kind.by_verdict else ())
+    decision = design.decision(plain, kind.rules if kind.by_verdict else ())
 
     def trained_on(index: pd.DataFrame) -> np.ndarray:
         split = splits.assign(index, design.splitting, decision.strata)[0]

@@ -98,6 +98,7 @@ class Config:
     weight_decay: float = _setting(0.1, TRAINING, "Of kernels, under AdamW and Muon.")
     l2: float = _setting(0.0, TRAINING, "Penalty on the kernels of hidden dense layers.")
     label_smoothing: float = _setting(0.0, TRAINING, "Share spread over all classes.", most=0.9)
+    local_loss: float = _setting(0.0, TRAINING, "Weight of scoring each spot, in jet or a ResNet.")
     balance_classes: bool = _setting(False, TRAINING, "Weigh every class equally in the loss.")
     miss_cost: float = _setting(1.0, TRAINING, "Weight of the positive class in the loss.")
     patience: int = _setting(0, TRAINING, "Stop after this many epochs without gain; 0 never.")

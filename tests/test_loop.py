@@ -107,8 +107,8 @@ def test_training_goes_on_while_a_checkpoint_is_written():
 
 def test_each_epoch_has_its_own_order_and_its_own_totals():
     one, seen = trainee(seed=5), []
-    batches = one.training.batches
-    one.training.batches = lambda *position: seen.append(position) or batches(*position)
+    stretches = one.training.stretches
+    one.training.stretches = lambda *position: seen.append(position) or stretches(*position)
     trained(dispatch.Alone(one))
     assert seen == [(5, 0, 0), (5, 1, 0), (5, 2, 0)]
     assert not one.save.saved[0].totals.any()

@@ -18,7 +18,7 @@ from engine.models import kernels
 from engine.models.groups import Groups
 from engine.models.layers import Dropout, Mode, Norm
 from engine.targets import OneClass
-from engine.training import devices, initial_weights, optimizers, scoring, step
+from engine.training import devices, initial_weights, optimizers, scoring, step, traces
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
@@ -87,6 +87,7 @@ def losses(trainer, state, batch, steps):
         ({"module": Attending()}, [4, 7]),
         ({"module": Normed()}, [7]),
         ({"width": 4, "stages": 2, "flips": "both"}, [7]),  # the last device is empty
+        ({"width": 4, "stages": 2, "local_loss": 2}, [7]),
         ({"width": 4, "stages": 2, "groups": 2}, [2, 7]),  # three devices to a group
         ({"width": 4, "stages": 2, "groups": 4}, [3]),  # two empty groups
     ],
@@ -145,6 +146,29 @@ def test_dropout_differs_by_step_and_seed_and_keeps_the_mean():
     dropped = Dropout(0.25).apply({}, np.ones((2, 5000)), Mode(keys=keys))
     assert (dropped == 0).mean() == pytest.approx(0.25, abs=0.02)
     assert dropped.mean() == pytest.approx(1, abs=0.03)
+
+
+def test_the_local_loss_is_that_of_each_spot_under_the_output_layer():
+    def stepped(local_loss):
+        own = {"width": 4, "stages": 2, "optimizer": "sgd", "momentum": 0, "local_loss": local_loss}
+        trainer, state, batch = prepared(2, 1.0, weights=np.arange(16), **own)
+        before = jax.tree.map(np.array, state.variables)
+        before["params"]["network"]["output"]["kernel"][:] = np.linspace(-1, 1, 24)[:, None]
+        after = trainer(state._replace(variables=jax.tree.map(jnp.array, before)), batch)
+        return before, jax.device_get(batch), after
+
+    (before, batch, plain), (_, _, local) = stepped(0), stepped(3)
+    assert np.allclose(plain.totals, local.totals)  # the history shows the image's loss alone
+    model, mode = (
+        planned(width=4, stages=2).model,
+        Mode(keys=jax.random.split(jax.random.key(0), 16)),
+    )
+    cut = model.clone(network=model.network.clone(cut=2), raw=True)
+    spots = cut.apply(before, batch.inputs, mode, mutable="batch_stats")[0].reshape(16, -1, 8)
+    errors = jax.nn.sigmoid(spots @ np.linspace(-1, 1, 24).reshape(3, 8).sum(0)).mean(1)
+    wanted = -3 * np.mean((errors - batch.labels) * batch.weights)
+    ours, theirs = (s.variables["params"]["network"]["output"]["bias"] for s in (local, plain))
+    assert (ours - theirs).item() == pytest.approx(wanted.item(), rel=1e-3)
 
 
 def test_a_step_descends_the_weighted_smoothed_loss_at_the_scheduled_rate():
@@ -261,6 +285,7 @@ def test_no_trick_of_the_cpus_reaches_a_gpus_programs(monkeypatch):
     settings = {"width": 8, "stages": 2, "stain": 0.1, "optimizer": "sgd"}
     _, state, batch = prepared(1, **settings)
     plan, sharding = planned(**settings), batch.labels.sharding
+    monkeypatch.setattr(traces, "kept", lambda program, *_: program)  # those are for one platform
 
     def tricks():
         train, score = step.trainer.__wrapped__, scoring.scorer.__wrapped__

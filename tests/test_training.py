@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import engine
 from engine import assembly, storage
 from engine.data.feeds.lanes import Seating
+from engine.errors import UserError
 from engine.progress import Advance, EpochEnded, quiet
 from engine.reports import pages
 from engine.training import sizes
@@ -142,6 +143,18 @@ def test_class_weights_and_the_cost_of_a_miss(images, tmp_path):
     planned = assembly.holdout(config, load_data(config, quiet, None)[0])
     _, labels, weight = planned.weighted(planned.train)
     assert weight[labels == 1].sum() == pytest.approx(3 * weight[labels == 0].sum())
+
+
+def test_a_recipes_cost_of_a_miss_lapses_without_a_positive_class(images, tmp_path):
+    def weights(data, **changes):
+        config = engine.configure("pcam", data=data, image_size=SIDE, **changes)
+        data, config = load_data(config, quiet, None)
+        return assembly.holdout(config, data).class_weights().tolist()
+
+    neutral = class_folders(tmp_path, {"left": 10, "right": 10})
+    assert (weights(images), weights(neutral)) == ([1, 2], [1, 1])
+    with pytest.raises(UserError, match="--miss_cost needs --positive_class"):
+        weights(neutral, miss_cost=3)
 
 
 def test_a_large_image_weighs_as_much_as_a_small_one_and_can_be_capped(tmp_path):

@@ -4,6 +4,7 @@ It starts on whitened blocks of 2x2 pixels, so that no layer runs at full resolu
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -39,6 +40,14 @@ def _fit_whitening(blocks: Array) -> dict[str, Array]:
     return {"mean": mean, "matrix": jnp.matmul(axes * gains[None], axes.T, precision="highest")}
 
 
+def _passing_on(key: Array, shape: Any, dtype: Any = jnp.float32) -> Array:
+    """Of [3, 3, C, K]: the first filters copy their input, so that early steps train a shallow
+    network, which learns sooner (Jordan, 2024). The others are random."""
+    copies = jnp.zeros(shape, dtype).at[1, 1].set(0.5 * jnp.eye(shape[2], shape[3], dtype=dtype))
+    random = nn.initializers.glorot_uniform()(key, shape, dtype)
+    return copies + random.at[..., : shape[2]].set(0)
+
+
 @dataclass(frozen=True)
 class Jet:
     width: int
@@ -46,7 +55,9 @@ class Jet:
 
     def stage(self, number: int, x: Array, mode: layers.Mode) -> Array:
         def conv(x: Array, suffix: str, filters: int, pool: bool = False) -> Array:
-            layer = layers.Conv(filters, name=f"stage{number}_conv{suffix}")
+            residual = suffix == "2"  # whose input is passed on anyway
+            start = nn.initializers.glorot_uniform() if residual else _passing_on
+            layer = layers.Conv(filters, kernel_init=start, name=f"stage{number}_conv{suffix}")
             # Pooling first leaves a quarter of the values to BatchNorm and ReLU.
             x = layer.and_pool(x, mode) if pool and min(x.shape[1:3]) > 1 else layer(x, mode)
             return layers.Norm(then="relu", name=f"stage{number}_bn{suffix}")(x, mode)

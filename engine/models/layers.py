@@ -62,11 +62,12 @@ class Conv(nn.Module):
     stride: int = 1
     padding: str | Margins = "SAME"
     use_bias: bool = False
+    kernel_init: nn.initializers.Initializer = nn.initializers.glorot_uniform()
 
     @nn.compact
     def __call__(self, x: Array, mode: Mode, pool: bool = False) -> Array:
         shape = (self.size, self.size, x.shape[3], self.filters)
-        kernel = self.param("kernel", nn.initializers.glorot_uniform(), shape)
+        kernel = self.param("kernel", self.kernel_init, shape)
         bias = self.param("bias", nn.initializers.zeros, shape[3:]) if self.use_bias else None
         kernel, on = kernel.astype(x.dtype), mode.kernels
         if pool:

@@ -19,6 +19,7 @@ from engine.models.sequential import GLOROT, Sequential
 from engine.models.vit import ViT
 
 MODELS = ("jet", *DEPTHS, *BLUEPRINTS, *attention.MODELS)
+LOCAL = "local"
 _BIAS_GAIN = 10  # so that a short run reaches the odds of a rare class
 
 
@@ -56,12 +57,19 @@ class Head:
     scaled: bool = False
     output = "output"
 
-    def __call__(self, x: Array) -> Array:
-        x = self.pool(x) if self.pool else x
+    def __call__(self, x: Array, owner: nn.Module) -> Array:
+        """If `owner` is asked for LOCAL, it gets [N, 1 + spots, outputs]: the whole, then each."""
+        pooled = self.pool(x) if self.pool else x
         if not self.outputs:
-            return x
-        dense = ScaledDense if self.scaled else nn.Dense
-        return dense(self.outputs, kernel_init=self.kernel_init, name=self.output)(x)
+            return pooled
+        kind = ScaledDense if self.scaled else nn.Dense
+        dense = kind(self.outputs, kernel_init=self.kernel_init, name=self.output)
+        if self.pool and owner.is_mutable_collection(LOCAL) and not owner.is_initializing():
+            spots = self.pool(x.reshape(-1, 1, 1, x.shape[3])).reshape(len(x), -1, pooled.shape[1])
+            outputs = dense(jnp.concatenate([pooled[:, None], spots], 1))  # in one launch
+            owner.sow(LOCAL, LOCAL, outputs)
+            return outputs[:, 0]
+        return dense(pooled)
 
 
 class Network(nn.Module):
@@ -81,7 +89,7 @@ class Network(nn.Module):
             run = functools.partial(stage, number=number)
             x = (nn.remat(run) if mode.remat else run)(self, x)
         x = jax.tree.leaves(x)[0]  # a stage may hand on more than its output
-        return self.head(x) if self.cut is None else x.reshape(x.shape[0], -1)
+        return self.head(x, self) if self.cut is None else x.reshape(x.shape[0], -1)
 
     @property
     def output(self) -> str:

@@ -44,6 +44,12 @@ def suited(examples: int, optimizer: str) -> dict[str, Any]:
     }
 
 
+def for_fresh_jet(usual: dict[str, Any]) -> dict[str, Any]:
+    """Under Muon it learns best with longer steps, once its batch is large enough to bear them."""
+    gain = min(rate_gain(usual["batch_size"], 16), 2)
+    return usual | {"learning_rate": gain * usual["learning_rate"]}
+
+
 def for_vit(
     usual: dict[str, Any], optimizer: str, stages: int, freeze: int, pooling: str
 ) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from engine.models.classifier import Classifier, Variables
 from engine.models.groups import Groups
 from engine.models.kernels import PORTABLE, Kernels
 from engine.models.layers import Mode
+from engine.models.network import LOCAL
 from engine.training.augment import Augmentation
 from engine.training.devices import AXIS, compiled
 from engine.training.hooks import Hooks
@@ -41,6 +42,7 @@ class Learning:
     augmentation: Augmentation
     descent: Optimizer
     label_smoothing: float
+    local_loss: float
     l2: float
     freeze: int
     layer_decay: float
@@ -69,13 +71,15 @@ class Step:
                 inputs = learning.augmentation(on, keys, inputs)
             inputs = hooks.augmented(keys, inputs)
             variables = _with_weights(state.variables, trained)
-            logits, changed = model.apply(variables, inputs, mode, mutable=["batch_stats"])
-            losses = model.targets.loss(logits, part.labels, learning.label_smoothing, hooks.loss)
+            wanted = ["batch_stats", LOCAL] if learning.local_loss else ["batch_stats"]
+            logits, changed = model.apply(variables, inputs, mode, mutable=wanted)
+            changed = dict(changed)
+            losses, local = self._losses(logits, changed.pop(LOCAL, None), part.labels)
             if learning.l2:
                 losses += learning.l2 * sum(jnp.square(k).sum() for k in self.penalised(trained))
             correct = model.targets.correct(logits, part.labels)
             totals = (jnp.stack([losses, jnp.ones(len(keys)), correct]) * part.weights[None]).sum(1)
-            return totals[0] / seating.lanes, (dict(changed), totals)
+            return (totals[0] + (local * part.weights).sum()) / seating.lanes, (changed, totals)
 
         learn = functools.partial(jax.grad(loss_of, has_aux=True), trained)
         gradients, (changed, totals) = _in_parts(learning.accumulate, learn, batch, keys)
@@ -97,6 +101,16 @@ class Step:
             step=state.step + 1,
             totals=state.totals + totals,
         )
+
+    def _losses(self, logits: Array, local: Any, labels: Array) -> tuple[Array, Array | int]:
+        """[N] each: of the whole input, and of its spots, which gives each something to learn."""
+        targets, smoothing = self.model.targets, self.learning.label_smoothing
+        loss = functools.partial(targets.loss, smoothing=smoothing, own=self.hooks.loss)
+        for outputs in jax.tree.leaves(local):
+            logits = jax.vmap(targets.logits)(outputs.astype(jnp.float32))
+            each = jax.vmap(loss, (1, None), 1)(logits, labels)
+            return each[:, 0], self.learning.local_loss * each[:, 1:].mean(1)
+        return loss(logits, labels), 0
 
     @property
     def augments(self) -> bool:

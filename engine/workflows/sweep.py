@@ -27,7 +27,8 @@ from engine.training.loop import Loop
 from engine.workflows.train import PlannedRun, load_data
 
 _REPEATS = ("seed", "split_seed", "fold")  # runs that differ only in these are one setting
-_IN_THE_DATA = ("config", "data", "feed", "cache_dir", "pretrained", "from_data", LABELS, PIXELS)
+_IN_THE_DATA: tuple[str, ...] = ("config", "data", "feed", "cache_dir", "pretrained", "from_data")
+_IN_THE_DATA += ("miss_cost", "positive_class", LABELS, PIXELS)
 _OF_A_SETTING = SETTINGS.keys() - {*_REPEATS, "workdir"}
 _FIXED = {"workdir", "config", "folds", "fold", *names_in(MACHINE)}
 

@@ -118,6 +118,8 @@ class PlannedRun:
         if published and config.model == "vit":
             stages = published.backbone.stages
             suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze, config.pooling)
+        if (config.model, config.optimizer, config.pretrained) == ("jet", "muon", ""):
+            suited = suited if recipes.builder(config) else sizes.for_fresh_jet(suited)
         usual_batch = recipes.configure(config.config).batch_size or suited["batch_size"]
         suited["learning_rate"] *= sizes.rate_gain(config.batch_size, usual_batch)
         config = config.replace(**{name: getattr(config, name) or suited[name] for name in suited})
