@@ -11,7 +11,7 @@ from engine.benchmark.job import RATE, Job
 from engine.data.sources import tabular
 
 CNN7_BN = ("--config=pcam:reference", "--balanced_subset=0", "--patience=0")
-_PLAIN = ("--config=pcam", "--optimizer=adamw", "--augment=false", "--views=1")
+_PLAIN = ("--config=pcam", "--optimizer=adamw", "--augment=false", "--views=1", "--local_loss=0")
 JET = (*_PLAIN, "--width=16", "--batch_size=64")
 RESNET = (*_PLAIN, "--model=resnet18", "--batch_size=64", "--norm_group=0")
 _STEPS = (

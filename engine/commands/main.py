@@ -4,14 +4,11 @@ import contextlib
 import errno
 import gc
 import importlib
-import logging
 import os
 import sys
 from typing import NoReturn
 
 from engine import allocator, host
-from engine.commands import flags
-from engine.commands.terminal import Terminal
 from engine.errors import Interrupted, PatchjetError, UserError, is_out_of_memory, suggestion
 
 # A command's module imports its work only when it runs, so that help and typos answer at once.
@@ -27,7 +24,9 @@ _QUIET_LIBRARIES = {
 
 
 def main() -> NoReturn:
-    allocator.restart_with_huge_pages()
+    allocator.restart_with_huge_pages()  # so what is imported before this is imported twice
+    import logging
+
     for name, value in _QUIET_LIBRARIES.items():
         os.environ.setdefault(name, value)
     allocator.keep_large_buffers()  # before a library starts a thread, which gets its own arena
@@ -69,6 +68,9 @@ def run(arguments: list[str]) -> int:
 
 
 def _dispatch(arguments: list[str]) -> None:
+    from engine.commands import flags
+    from engine.commands.terminal import Terminal
+
     named = bool(arguments) and not arguments[0].startswith("-")
     name, rest = (arguments[0], arguments[1:]) if named else ("train", arguments)
     if name not in COMMANDS:

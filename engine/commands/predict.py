@@ -37,7 +37,6 @@ def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) 
     from engine import storage
     from engine.data.pixels.slides import NO_TISSUE
     from engine.evaluation import predictions
-    from engine.reports import documents
     from engine.runs import outputs
     from engine.workflows.predict import load
 
@@ -68,5 +67,7 @@ def run(options: SimpleNamespace, settings: dict[str, Any], terminal: Terminal) 
             raise UserError(message)
         terminal.say(message)
     if page:
+        from engine.reports import documents
+
         gallery = (inputs := model.inputs(options.data)).gallery(inputs.find())
         documents.of_predictions(page, Path(options.data).name, table, gallery)

@@ -39,6 +39,8 @@ class Terminal:
         stage, on_terminal = printable(event.stage), sys.stderr.isatty()
         if self._bar is None or self._bar.desc != stage:
             self.close()
+            if event.done == event.total:
+                return
             import tqdm
 
             self._bar = tqdm.tqdm(

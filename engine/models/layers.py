@@ -67,7 +67,9 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mode: Mode, pool: bool = False) -> Array:
         shape = (self.size, self.size, x.shape[3], self.filters)
-        kernel = self.param("kernel", self.kernel_init, shape)
+        # Flax traces the initialiser at every use, only to check the shape.
+        start = self.kernel_init if self.is_initializing() else nn.initializers.zeros
+        kernel = self.param("kernel", start, shape)
         bias = self.param("bias", nn.initializers.zeros, shape[3:]) if self.use_bias else None
         kernel, on = kernel.astype(x.dtype), mode.kernels
         if pool:

@@ -87,13 +87,15 @@ class Scorer:
             both = self.members, self.familiar
             self._placed[sharding] = jax.device_put(both, devices.everywhere(sharding))
         members, familiar = self._placed[sharding]
+        # For a few pictures, NumPy has finished before JAX has traced.
+        familiar, far = (self.familiar, _on_host) if size == 1 else (familiar, _distances)
 
         def queued() -> Iterator[tuple[Any, int]]:
             for batch, real in _rebatched(chunks, size):
                 placed = jax.device_put(batch, sharding)
                 scores, features = zip(*(score(own, placed) for own in members), strict=True)
                 pairs = zip(familiar, features, strict=False)
-                yield (scores, [_distances(known, placed, own) for known, own in pairs]), real
+                yield (scores, [far(known, placed, own) for known, own in pairs]), real
 
         for by_member, real in parallel.ahead(queued(), 3):  # so that the devices never wait
             yield [[np.asarray(own)[:real] for own in kind] for kind in by_member]
@@ -103,6 +105,10 @@ class Scorer:
 def _distances(familiar: Familiar, pixels: jax.Array, features: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return familiar.distances(pixels, features)
+
+
+def _on_host(familiar: Familiar, pixels: jax.Array, features: jax.Array) -> np.ndarray:
+    return familiar.distances(*jax.device_get((pixels, features)))
 
 
 def _rebatched(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[np.ndarray, int]]:
