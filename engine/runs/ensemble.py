@@ -23,10 +23,11 @@ class Ensemble:
 
     def held_out(self) -> Scored:
         """Each example as the runs that held it out predicted it."""
-        by_run = [run.held_out(self.choices) for run in self.runs]
+        by_run = [run.held_out() for run in self.runs]
         if any(self.verdict not in by_rule for by_rule in by_run):
             raise UserError(f"Training stored no predictions under --verdict={self.verdict}.")
-        return pooled([by_rule[self.verdict] for by_rule in by_run]).calibrated(self.decision)
+        parts = [by_rule[self.verdict].having_chosen(self.choices) for by_rule in by_run]
+        return pooled(parts).calibrated(self.decision)
 
     def write(self, sweep: Path) -> None:
         best = {"best": [run.path.name for run in self.runs], "choices": self.choices}

@@ -128,11 +128,11 @@ class Run:
         kept = Exposure({n: seen[n] for n in (TRAINED_ON, SHARED_GROUP, earlier) if n in seen})
         return kept | Exposure({earlier: seen["the epoch"]} if "the epoch" in seen else {})
 
-    def held_out(self, choices: Sequence[str] = ()) -> dict[str, Scored]:
+    def held_out(self) -> dict[str, Scored]:
         """The predictions that training stored, by rule over tiles and before calibration."""
         table, decision, path = self.predictions(), self.decision, self.path / "verdicts.npz"
         examples = table[["id"]].merge(self.examples()).assign(label_source=self.labels_from)
-        about = (self.exposure(choices), "valid", self.split_method, self.metrics["skipped"])
+        about = (self.exposure(), "valid", self.split_method, self.metrics["skipped"])
         by_rule = {self.verdict: table[decision.columns].to_numpy()}
         if path.exists() or decision.calibration:
             with formats.naming_damage(path), np.load(path) as stored:
