@@ -37,7 +37,10 @@ def in_processes(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
     from joblib.externals import loky
 
     workers = min(host.cores(), 32)
-    pool = loky.ProcessPoolExecutor(workers, initializer=_end_with, initargs=(os.getpid(),))
+    alone = {"OPENCV_FOR_THREADS_NUM": "1"}  # each core has a worker already
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_end_with, initargs=(os.getpid(),), env=alone
+    )
     try:
         yield from _a_little_ahead(pool, work, items, 8 * workers)
     finally:

@@ -83,15 +83,17 @@ def test_floats_that_overshoot_clip():
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32"])
 def test_a_fingerprint_is_shared_by_flips_and_turns_alone(dtype):
     image = np.random.default_rng(0).uniform(0, 200, (20, 30, 3)).astype(dtype)
-    assert len({copies.fingerprint(turned) for turned in turns(image)}) == 1
+    assert len({copies.fingerprints(turned[None])[0] for turned in turns(image)}) == 1
     changed = image.copy()
     changed[3, 4, 1] += 1
     others = [image, changed, image[..., ::-1], np.roll(image, 1, 0), np.roll(image, 1, 1)]
-    assert len({copies.fingerprint(other) for other in others}) == 5
+    assert len(set(copies.fingerprints(np.stack(others)))) == 5
 
 
 def test_fingerprints_do_not_depend_on_the_model(tmp_path):
     save(tmp_path / "a.png", scene(np.random.default_rng(0)) * np.uint16(16))
+    for side in range(28, 36):  # one has the model's own size, and is fingerprinted from its input
+        save(tmp_path / f"{side}.png", scene(np.random.default_rng(side), side))
     first, second = survey(tmp_path), survey(tmp_path, image_size=20, channels=1, bit_depth=14)
     assert first.index["fingerprint"].equals(second.index["fingerprint"])
 

@@ -24,7 +24,8 @@ _QUIET_LIBRARIES = {
 
 
 def main() -> NoReturn:
-    allocator.restart_with_huge_pages()  # so what is imported before this is imported twice
+    if not _asks_for_help(sys.argv[1:]):
+        allocator.restart_with_huge_pages()  # so what is imported before this is imported twice
     import logging
 
     for name, value in _QUIET_LIBRARIES.items():
@@ -76,11 +77,15 @@ def _dispatch(arguments: list[str]) -> None:
     if name not in COMMANDS:
         raise UserError(f"there is no command {name}. {suggestion(name, COMMANDS)}")
     command = importlib.import_module(f"engine.commands.{name}")
-    if not arguments or {"-h", "--help", "--helpfull"} & set(rest):
+    if _asks_for_help(arguments):
         print(("" if named else _overview()) + flags.describe(name, command))
     else:
         with contextlib.closing(Terminal()) as terminal:
             command.run(*flags.parse(rest, command.OPTIONS, command.SETTINGS), terminal)
+
+
+def _asks_for_help(arguments: list[str]) -> bool:
+    return not arguments or bool({"-h", "--help", "--helpfull"} & set(arguments))
 
 
 def _overview() -> str:

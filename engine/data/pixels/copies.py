@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 import xxhash
 
-_ONES = np.ones(3, np.int32)
 _SIDE = 8  # of a thumbnail
 _RADIUS = 7  # between the descriptors of copies
 _CROWD = 24  # an image with this many likenesses is one of a pattern, as blank glass is
@@ -20,18 +19,26 @@ _MEAN_ERROR, _PEAK_ERROR = 3, 25
 _ERROR_SHARE = 0.3  # of the image's own detail
 
 
-def fingerprint(image: np.ndarray) -> int:
-    """A hash of [H, W, 1 or 3] that its flips and turns share, since they only reverse or swap
-    its row and column sums."""
-    if image.dtype == np.uint8:  # five times as fast as NumPy
-        rows = cv2.reduce(image.reshape(len(image), -1), 1, cv2.REDUCE_SUM, None, cv2.CV_32S)
-        by_colour = cv2.reduce(image, 0, cv2.REDUCE_SUM, None, cv2.CV_32S)[0]
+def fingerprints(images: np.ndarray) -> list[int]:
+    """For each of [N, H, W, 1 or 3], a hash that its flips and turns share, since they only
+    reverse or swap its row and column sums."""
+    count, height, width, channels = images.shape
+    if images.dtype == np.uint8:  # five times as fast as NumPy
+        rows = _sums(images.reshape(count * height, -1), 1).reshape(count, height)
+        by_colour = np.stack([_sums(image, 0).reshape(width, channels) for image in images])
     else:  # floats are summed as their bits, since rounding depends on the order
-        exact = image.astype(np.float32).view(np.int32) if image.dtype.kind == "f" else image
-        rows, by_colour = exact.sum((1, 2), np.int64), exact.sum(0, np.int64)
-    if image.shape[2] == 1:  # as if it were read in colour
-        rows, by_colour = 3 * rows, by_colour.reshape(-1, 1).repeat(3, axis=1)
-    columns, colours = by_colour.dot(_ONES), np.ones(len(by_colour), np.int32).dot(by_colour)
+        exact = images.astype(np.float32).view(np.int32) if images.dtype.kind == "f" else images
+        rows, by_colour = exact.sum((2, 3), np.int64), exact.sum(1, np.int64)
+    if channels == 1:  # as if it were read in colour
+        rows, by_colour = 3 * rows, by_colour.repeat(3, axis=2)
+    return list(map(_hash, rows, np.einsum("nwc->nw", by_colour), np.einsum("nwc->nc", by_colour)))
+
+
+def _sums(image: np.ndarray, axis: int) -> np.ndarray:
+    return cv2.reduce(image, axis, cv2.REDUCE_SUM, None, cv2.CV_32S)
+
+
+def _hash(rows: np.ndarray, columns: np.ndarray, colours: np.ndarray) -> int:
     lines = sorted([min(sums.tobytes(), sums[::-1].tobytes()) for sums in (rows, columns)])
     return xxhash.xxh3_64_intdigest(b"".join(lines) + colours.tobytes())
 

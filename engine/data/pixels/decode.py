@@ -162,17 +162,22 @@ def decode(batch: Sequence[Location], form: PixelFormat, provisional: bool = Fal
     fingerprints, levels = np.zeros(len(batch), np.uint64), np.zeros(len(batch), np.float32)
     lossy, sizes = np.zeros(len(batch), bool), np.zeros((len(batch), 2), np.int32)
     patients, problems = np.zeros(len(batch), np.uint64), {}
+    unchanged = np.zeros(len(batch), bool)  # these are fingerprinted together, which is quicker
     files.read_ahead(batch)
     for row, location in enumerate(batch):
         try:
             image, stored, lossy[row], patient = read(location, form.window)
             sizes[row] = image.shape[:2]
             pixels[row] = _for_model(image, form, provisional)
-            fingerprints[row], levels[row] = copies.fingerprint(stored), brightest(image)
-            patients[row] = patient
+            levels[row], patients[row] = brightest(image), patient
+            unchanged[row] = stored is image and (image.dtype, image.shape) == ("u1", form.shape)
+            if not unchanged[row]:
+                [fingerprints[row]] = copies.fingerprints(stored[None])
         except Unreadable as problem:
             pixels[row] = 0
             problems[row] = problem.with_traceback(None)  # which would keep the image alive
+    if unchanged.any():
+        fingerprints[unchanged] = np.array(copies.fingerprints(pixels), np.uint64)[unchanged]
     digests = digests_of(pixels)
     return Decoded(pixels, digests, fingerprints, levels, lossy, sizes, patients, problems)
 
