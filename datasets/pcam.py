@@ -30,6 +30,7 @@ _DEFAULT = _PATCHES | {
     "local_loss": 4,
     "miss_cost": 2,  # on new slides, models miss far more tumours than they raise false alarms
     "views": 4,
+    "from_data": "local_loss,miss_cost",  # they lapse where they cannot act
 }
 RECIPES = {
     "default": _DEFAULT,

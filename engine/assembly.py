@@ -130,7 +130,7 @@ def load(
 ) -> tuple[Dataset, Config]:
     """The data, and `config` with the scales that it left open. A begun run has its own."""
     plain = targets(found).decision()
-    if not (plain.about(config.positive_class).positive or "miss_cost" in recipes.changed(config)):
+    if "miss_cost" in config.open and not plain.about(config.positive_class).positive:
         config = config.replace(miss_cost=1)  # a recipe's has no class to apply to
     kind, design = inputs(config, tabular.features_of(found)), config.part(Design)
     decision = design.decision(plain, kind.rules if kind.by_verdict else ())

@@ -153,8 +153,19 @@ def test_a_recipes_cost_of_a_miss_lapses_without_a_positive_class(images, tmp_pa
 
     neutral = class_folders(tmp_path, {"left": 10, "right": 10})
     assert (weights(images), weights(neutral)) == ([1, 2], [1, 1])
-    with pytest.raises(UserError, match="--miss_cost needs --positive_class"):
-        weights(neutral, miss_cost=3)
+    for typed in (2, 3):  # the first is the recipe's own
+        with pytest.raises(UserError, match="--miss_cost needs --positive_class"):
+            weights(neutral, miss_cost=typed)
+
+
+def test_a_recipes_local_loss_lapses_in_a_network_without_spots(images, tmp_path):
+    def weight(**changes):
+        given = engine.configure("pcam", data=images, workdir=tmp_path, image_size=SIDE, **changes)
+        return PlannedRun(*load_data(given, quiet, None), given, None, None).config.local_loss
+
+    assert [weight(model=name) for name in ("jet", "resnet18", "cnn2_32")] == [4, 4, 0]
+    with pytest.raises(UserError, match="--local_loss needs jet or a ResNet"):
+        weight(model="cnn2_32", local_loss=4)
 
 
 def test_a_large_image_weighs_as_much_as_a_small_one_and_can_be_capped(tmp_path):

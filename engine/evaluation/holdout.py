@@ -150,6 +150,8 @@ class Holdout:
             if len(groups)
             else "Groups: none found, so each example counts as a patient of its own.",
         ]
+        if (cost := self.design.miss_cost) != 1:
+            lines.append(f"Class {self.decision.positive} weighs {cost:g} times (--miss_cost).")
         if left_out := [f"{why}: {count:,}" for why, count in self.data.left_out.items()]:
             lines.append(f"Left out: {'; '.join(left_out)}.")
         return "\n".join(lines)

@@ -19,6 +19,7 @@ from engine.models.sequential import GLOROT, Sequential
 from engine.models.vit import ViT
 
 MODELS = ("jet", *DEPTHS, *BLUEPRINTS, *attention.MODELS)
+WITH_SPOTS = ("jet", *DEPTHS)  # whose heads pool a feature map
 LOCAL = "local"
 _BIAS_GAIN = 10  # so that a short run reaches the odds of a rare class
 

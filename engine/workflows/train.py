@@ -22,6 +22,7 @@ from engine.errors import PatchjetError, UserError, is_out_of_memory
 from engine.evaluation import metrics
 from engine.evaluation.scored import Scored, origin
 from engine.models import classifier
+from engine.models.network import WITH_SPOTS
 from engine.progress import Note, Progress, Stopwatch, quiet
 from engine.reports import documents
 from engine.runs import checkpoints, folder, outputs, weights
@@ -115,6 +116,10 @@ class PlannedRun:
         suited = sizes.suited(holdout.nominal_inputs, config.optimizer)
         self.published = published = config.part(Start).origin()
         config = config.replace(model=published.model) if published else config
+        if config.local_loss and (recipes.builder(config) or config.model not in WITH_SPOTS):
+            if "local_loss" not in given.open:
+                raise UserError("--local_loss needs jet or a ResNet.")
+            config = config.replace(local_loss=0)
         if published and config.model == "vit":
             stages = published.backbone.stages
             suited = sizes.for_vit(suited, config.optimizer, stages, config.freeze, config.pooling)
