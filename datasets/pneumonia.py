@@ -6,15 +6,13 @@ from engine.config import Config
 from engine.data import sources
 from engine.errors import UserError
 
-_XRAYS = {
+# The test X-rays differ from the training ones, and strong augmentation is what carries over.
+_DEFAULT = {
     "channels": 1,
     "valid_fraction": 0.1,
     "balance_classes": True,
     "keep_balance": True,  # the three in four that are ill in training say nothing of a clinic
     "label_smoothing": 0.1,
-}
-# The test X-rays differ from the training ones, and strong augmentation is what carries over.
-_DEFAULT = _XRAYS | {
     "image_size": 96,
     "batch_size": 32,
     "epochs": 20,
@@ -46,13 +44,15 @@ _REFERENCE = {
 }
 RECIPES = {
     "default": _DEFAULT,
-    "best": _XRAYS
+    "best": _DEFAULT
     | {
-        "model": "vit",
-        "pretrained": "hf:facebook/dinov2-small",
-        "freeze": 13,
-        "pooling": "depths",
-        "image_size": 112,
+        "model": "resnet18",
+        "pretrained": "imagenet",
+        "stages": 3,
+        "freeze": 2,
+        "image_size": 128,
+        "epochs": 3,
+        "learning_rate": 3e-3,
     },
     "subtype": _DEFAULT,
     "reference": _REFERENCE,
