@@ -167,7 +167,7 @@ def _read(tiling: Tiling, tiles: Sequence[Location]) -> decode.Decoded:
     places = [_place(tiling, tile) for tile in tiles]
     slide, count = places[0][0], len(tiles)
     pixels = slide.read_block(np.array([cell for _, cell in places]))
-    fingerprints = np.array(list(map(copies.fingerprint, pixels)), np.uint64)
+    fingerprints = np.array(copies.fingerprints(pixels), np.uint64)
     sizes, levels = np.tile(pixels.shape[1:3], (count, 1)), np.full(count, slide.brightest)
     lossy, patients = np.zeros(count, bool), np.full(count, slide.patient, np.uint64)
     digests = decode.digests_of(pixels)

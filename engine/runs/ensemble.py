@@ -1,7 +1,7 @@
 """The runs that predict together: one run, or the folds and seeds of a sweep's best setting."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ class Ensemble:
     verdict: str  # the rule over tiles
     choices: Sequence[str] = ()  # made on all their validation splits together
 
-    def held_out(self) -> Scored:
+    def held_out(self, in_memory: Mapping[Path, dict[str, Scored]] | None = None) -> Scored:
         """Each example as the runs that held it out predicted it."""
-        by_run = [run.held_out() for run in self.runs]
+        by_run = [(in_memory or {}).get(run.path) or run.held_out() for run in self.runs]
         if any(self.verdict not in by_rule for by_rule in by_run):
             raise UserError(f"Training stored no predictions under --verdict={self.verdict}.")
         parts = [by_rule[self.verdict].having_chosen(self.choices) for by_rule in by_run]

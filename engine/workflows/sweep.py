@@ -166,7 +166,7 @@ def _summarise(
     firsts = [summary.runs_of(scores, row[varied])[0] for _, row in table.astype(object).iterrows()]
     ranked = {names[first]: ensembles[names[first]] for first in firsts}
     best = _unless_stored(next(iter(ranked.values())), folder)
-    held_out = best.held_out()
+    held_out = best.held_out({plan.path: plan.held_out for plan in planned})
     overall = held_out.scores()
     for sentence in cautions(overall):
         progress(Note(sentence))
