@@ -22,11 +22,11 @@ RECIPES = {
     | {
         "model": "vit",
         "pretrained": "hf:facebook/dinov2-small",
-        "freeze": 13,  # its last block knows cats and dogs, so only the output layer is trained
+        "freeze": 13,  # it knows cats and dogs, so only the output layer is trained
+        "pooling": "depths",
         "augment": False,
-        "image_size": 112,
+        "image_size": 140,
         "views": 1,
-        "learning_rate": 1e-3,
     },
     "reference": {
         "model": "cnn2_32",
